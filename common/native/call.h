@@ -1,0 +1,127 @@
+// One op call, as its binding sees it: argument checks, allocation, and running the CPU or CUDA
+// kernel with its error reports. All of torch is reached through the LibTorch stable ABI.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <initializer_list>
+#include <optional>
+#include <sstream>
+#include <vector>
+
+#include "oprack/gpu.h"
+
+// Registers one binding for both devices. A CPU-only build takes the CUDA key too, to explain
+// itself. Nothing checks that the parameter types match the schema: keep the two side by side.
+#define OPRACK_IMPL(name, function)                                                 \
+  STABLE_TORCH_LIBRARY_IMPL(oprack, CPU, m) { m.impl(name, TORCH_BOX(&function)); } \
+  STABLE_TORCH_LIBRARY_IMPL(oprack, CUDA, m) { m.impl(name, TORCH_BOX(&function)); }
+
+namespace oprack {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Print in messages as "[2, 3]" and "float32".
+struct ShapeOf {
+  const Tensor& tensor;
+};
+struct NameOf {
+  ScalarType dtype;
+};
+std::ostream& operator<<(std::ostream& out, ShapeOf shape);
+std::ostream& operator<<(std::ostream& out, NameOf name);
+
+DType to_dtype(ScalarType dtype);
+void warn(const std::string& message);
+bool env_flag(const char* name);  // Whether the environment variable is "1".
+
+// The product of all sizes but the last.
+int64_t leading_size(const Tensor& tensor);
+
+class Call {
+ public:
+  // Runs on the device of `first`. On a GPU, raises what an earlier kernel has recorded.
+  Call(const char* op, const Tensor& first);
+  Call(const Call&) = delete;
+
+  template <typename... Parts>
+  void check(bool ok, const Parts&... parts) const {
+    if (ok) [[likely]]
+      return;
+    std::ostringstream message;
+    (message << ... << parts);
+    fail(message.str());
+  }
+  void check_device(const Tensor& tensor, const char* name) const;
+  void check_rank(const Tensor& tensor, const char* name, int64_t rank) const;
+  // These two check the device as well.
+  DType check_dtype(const Tensor& tensor, const char* name,
+                    std::initializer_list<ScalarType> allowed) const;
+  DType check_float(const Tensor& tensor, const char* name) const;
+
+  // These views last as long as this call, and copy only where the layout forces it.
+  IndexView indices(const Tensor& tensor, const char* name);  // Checks for int32 or int64.
+  Matrix matrix(const Tensor& tensor);                        // [..., width] as [rows, width].
+
+  Tensor empty(Sizes sizes, ScalarType dtype) const;
+  void copy(const Tensor& to, const Tensor& from) const;
+  // These return `tensor` itself where it already qualifies.
+  Tensor contiguous(const Tensor& tensor) const;
+  Tensor converted(const Tensor& tensor, ScalarType dtype) const;  // And contiguous.
+
+  // Sinks for a kernel's findings; see ErrorSink for `format`, which must be a literal.
+  ErrorSink errors(const char* format) { return {&records_->error, op_, format, number_}; }
+  ErrorSink warnings(const char* format) { return {&records_->warning, op_, format, number_}; }
+
+  bool on_gpu() const { return guard_.has_value(); }
+  const Gpu& gpu() const { return gpu_; }
+  bool capturing() const { return on_gpu() && number_ == 0; }
+
+  // Runs `on_cpu()` or `on_gpu(gpu)`. The latter must be a generic lambda, so that a CPU-only
+  // build never refers to the launchers that it lacks.
+  template <typename OnCpu, typename OnGpu>
+  void run(OnCpu&& on_cpu, OnGpu&& on_gpu) {
+    try {
+      if (!this->on_gpu()) {
+        on_cpu();
+      } else if constexpr (kWithCuda) {
+        on_gpu(gpu_);
+      }
+    } catch (const Failure&) {
+      throw;
+    } catch (const std::bad_alloc&) {
+      fail("out of memory on the host");
+    } catch (const std::exception& error) {
+      fail(error.what());
+    }
+    if (!this->on_gpu() || sync_checks()) raise_findings();
+  }
+
+  // Waits for the kernels queued so far, unless capturing, and raises what they found.
+  void raise_findings();
+
+ private:
+  struct Failure : std::runtime_error {
+    using std::runtime_error::runtime_error;
+  };
+  [[noreturn]] void fail(const std::string& message) const;
+  static bool sync_checks();
+  void enter_gpu();
+
+  const char* op_;
+  int32_t device_type_ = 0;
+  int32_t device_index_ = 0;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  Gpu gpu_;
+  uint64_t number_ = 0;
+  ErrorRecords cpu_records_;
+  ErrorRecords* records_ = &cpu_records_;
+  std::vector<Tensor> temporaries_;
+};
+
+}  // namespace oprack

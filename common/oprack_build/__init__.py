@@ -1,0 +1,1 @@
+"""The hatch hooks that build every oprack distribution."""

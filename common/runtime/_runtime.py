@@ -1,0 +1,119 @@
+"""Loads a wheel's kernel library and registers the Python side of its ops.
+
+Every op wheel links this one file into its own package, so wheels share no installed file.
+"""
+
+import ctypes
+import importlib
+import warnings
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FOLDER = Path(__file__).parent
+DISTRIBUTION = "oprack-" + _FOLDER.name.replace("_", "-")
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+    raise ImportError(f"{DISTRIBUTION} needs torch 2.11 or later, not {torch.__version__}")
+try:
+    _kernels = ctypes.CDLL(str(_FOLDER / "libkernels.so"))
+except OSError as error:
+    raise ImportError(f"{DISTRIBUTION} cannot load its kernels ({error}); reinstall it") from error
+_kernels.oprack_used_gpus.restype = ctypes.c_uint64
+_kernels.oprack_take_record.restype = ctypes.c_bool
+_kernels.oprack_take_record.argtypes = [ctypes.c_bool, ctypes.c_char_p, ctypes.c_int]
+
+library = torch.library.Library("oprack", "FRAGMENT")
+ops = torch.ops.oprack
+
+
+def native() -> ModuleType:
+    """The wheel's pybind11 module, with its build facts and launch planners."""
+    return importlib.import_module("._native", __package__)
+
+
+def build_info() -> dict[str, Any]:
+    """Return the wheel's `version`, its `cuda` release (None if CPU-only) and `architectures`."""
+    facts = native()
+    return {
+        "version": metadata.version(DISTRIBUTION),
+        "cuda": facts.cuda_version or None,
+        "architectures": [f"sm_{name}" for name in facts.architectures.split(",") if name],
+    }
+
+
+def check_errors() -> None:
+    """Wait for the GPU, then raise and clear any bad input that this wheel's kernels recorded.
+
+    Ordinary calls raise such a record too, once they find it. CUDA graph replays make no calls,
+    so use this after them.
+    """
+    used = _kernels.oprack_used_gpus()
+    for device in range(used.bit_length()):
+        if used >> device & 1:
+            torch.cuda.synchronize(device)
+    text = ctypes.create_string_buffer(1024)
+    if _kernels.oprack_take_record(True, text, len(text)):
+        warnings.warn(text.value.decode(), stacklevel=2)
+    if _kernels.oprack_take_record(False, text, len(text)):
+        raise RuntimeError(text.value.decode())
+
+
+def call(op: Callable[..., Any], *arguments: Any) -> Any:
+    """Call an op, skipping its autograd kernel when that would have nothing to do.
+
+    That kernel is Python, and costs more host time than all the rest of a call.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()  # Its tensors hide `requires_grad`.
+        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))
+    ):
+        return op(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
+def fake(name: str) -> Callable[[Function], Function]:
+    """Register the decorated function as the op's fake and meta kernel."""
+
+    def register(function: Function) -> Function:
+        torch.library.register_fake(f"oprack::{name}", function, lib=library)
+        return function
+
+    return register
+
+
+def gradient(
+    name: str, backward: Callable[..., Any], setup: Callable[..., None] | None = None
+) -> None:
+    """Register the op's gradient, as `torch.library.register_autograd` takes it."""
+    torch.library.register_autograd(f"oprack::{name}", backward, setup_context=setup, lib=library)
+
+
+def no_gradient(name: str, advice: str) -> None:
+    """Make a gradient through the op an error; torch's default would only warn."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise RuntimeError(f"{name} is not differentiable; {advice}")
+
+    gradient(name, backward)
+
+
+def define_op(schema: str, function: Callable[..., Any]) -> None:
+    """Define an op that `function` composes from others, taking its gradient from them."""
+    name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    library.impl(name, function, "CompositeImplicitAutograd")
+
+    # torch.export keeps composite ops whole, and then cannot save arguments such as `str[][]`. It
+    # has no public way to opt out, so answer its dispatch with the decomposition. Should a torch
+    # release stop asking, `run_decompositions()` before saving does the same.
+    op = getattr(ops, name).default
+    if usual := getattr(op, "_get_dispatch", None):
+        op._get_dispatch = lambda key: function if key.name == "PreDispatch" else usual(key)
