@@ -1,0 +1,87 @@
+"""Running one row: compare the sides' results, then time them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import timing
+from .rows import Race, Row
+
+
+@dataclass
+class Result:
+    """Times are microseconds per call, by side. `gpu_us` is empty on the CPU."""
+
+    wheel: str
+    op: str
+    shape: str
+    gpu_us: dict[str, float]
+    eager_us: dict[str, float]
+    floor_us: float
+    flops: int
+
+    @property
+    def times(self) -> dict[str, float]:
+        return self.gpu_us or self.eager_us
+
+    def ratio(self, rival: str) -> float | None:
+        """The rival's time over ours."""
+        return self.times[rival] / self.times["oprack"] if rival in self.times else None
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, (list, tuple)):
+        return [tensor for item in tree for tensor in _tensors(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def relative_error(theirs: Tensor, ours: Tensor) -> float:
+    """In pieces, since embedding tables leave no room for an fp64 copy."""
+    if theirs.numel() != ours.numel():
+        return math.inf
+    difference = size = 0.0
+    for a, b in zip(*(t.detach().flatten().split(2**26) for t in (theirs, ours)), strict=True):
+        difference += (a.double() - b.double()).square().sum().item()
+        size += b.double().square().sum().item()
+    return math.sqrt(difference / size) if size else difference
+
+
+def _check(row: Row, race: Race, sides: dict[str, timing.Side], arguments: tuple[Any, ...]) -> None:
+    ours = _tensors(sides["oprack"](*arguments))
+    for name in sorted(sides.keys() - {"oprack"}):
+        for mine, theirs in zip(ours, _tensors(sides[name](*arguments)), strict=True):
+            error = relative_error(theirs, mine)
+            if not error <= race.tolerance:
+                raise AssertionError(
+                    f"{row.op} {row.shape}: oprack and {name} differ by {error:.3g}, "
+                    f"above the tolerance of {race.tolerance:g}"
+                )
+
+
+def input_sets(race: Race, device: str) -> list[tuple[Any, ...]]:
+    """Enough sets to exceed L2 twice over, as far as the calls of one graph go."""
+    sets = [race.inputs()]
+    count = timing.QUEUED_STEPS
+    if device == "cuda" and not race.training:
+        cache = torch.cuda.get_device_properties().L2_cache_size
+        each = sum(tensor.nbytes for tensor in _tensors(sets[0]))
+        count = min(max(2, 2 ** math.ceil(math.log2(2 * cache / each))), timing.GRAPH_CALLS)
+    return sets + [race.inputs() for _ in range(count - 1)]
+
+
+def run_row(wheel: str, row: Row, device: str, rounds: int, copy_rate: float) -> Result:
+    torch.manual_seed(0)
+    race = row.make(device)
+    sides = {name: side for name, side in race.sides.items() if side is not None}
+    sets = input_sets(race, device)
+    _check(row, race, sides, sets[0])
+    gpu = {}
+    if device == "cuda":
+        timer = timing.queued_timer if race.training else timing.graph_timer
+        gpu = timing.medians({name: timer(side, sets) for name, side in sides.items()}, rounds)
+    eager = {name: timing.eager_timer(side, sets, device) for name, side in sides.items()}
+    eager_us = timing.medians(eager, max(rounds // 3, 1))
+    return Result(wheel, row.op, row.shape, gpu, eager_us, race.floor_bytes / copy_rate, race.flops)

@@ -1,0 +1,59 @@
+"""How a package describes its benchmarks: `benchmarks/rows.py` holds a list `ROWS`."""
+
+import functools
+import importlib
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass
+class Race:
+    """One workload, ready to run.
+
+    Attributes:
+        inputs: makes a fresh random set of arguments, which every side takes.
+        sides: "oprack", "fbgemm" and "torch"; a side that is None is left out.
+        floor_bytes: what must cross device memory: each input once, each output once.
+        flops: for compute-bound work.
+        tolerance: the largest |theirs - ours| / |ours|, in the 2-norm, of any result.
+        training: the sides run autograd and update state, so they are queued, not captured.
+    """
+
+    inputs: Callable[[], tuple[Any, ...]]
+    sides: dict[str, Callable[..., Any] | None]
+    floor_bytes: int
+    flops: int = 0
+    tolerance: float = 0.0
+    training: bool = False
+
+
+@dataclass
+class Row:
+    """A named workload. `make` takes the device; rows that are not `small` run on a GPU only."""
+
+    op: str
+    shape: str
+    make: Callable[[str], Race]
+    small: bool = False
+
+
+def size_of(*tensors: Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@functools.cache
+def find_peer(name: str) -> Any:
+    """Import a module of FBGEMM, or say once that it is missing and return None."""
+    logging.disable(logging.WARNING)  # Its import logs a line per library.
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # One built for another torch fails in many ways.
+        print(f"FBGEMM is not usable ({name}: {error}); racing PyTorch alone.", file=sys.stderr)
+        return None
+    finally:
+        logging.disable(logging.NOTSET)

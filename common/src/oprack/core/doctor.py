@@ -1,0 +1,77 @@
+"""`oprack doctor`: describe the machine, try every wheel, and explain what is wrong."""
+
+import json
+import platform
+import subprocess
+import sys
+from typing import Any
+
+from .diagnosis import Problem, System, reinstall_command, system_problems, wheel_problems
+from .discovery import Plugin, list_plugins
+from .probe import MARK
+
+NO_WHEELS = "No op wheel is installed. In an oprack checkout, `pip install .` installs them all."
+
+
+def _probe(*arguments: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "oprack.core.probe", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    facts: dict[str, Any] = {}
+    for line in done.stdout.splitlines():
+        if MARK in line:
+            facts |= json.loads(line.partition(MARK)[2])
+    if done.returncode != 0:
+        facts["error"] = (
+            f"the process died with status {done.returncode} {done.stderr[-300:]}".strip()
+        )
+    return facts
+
+
+def _driver_version() -> str | None:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).split()[0]
+    except (OSError, subprocess.CalledProcessError, IndexError):
+        return None
+
+
+def _show(problems: list[Problem]) -> list[Problem]:
+    for problem in problems:
+        print(f"  problem: {problem.cause}\n  cure:    {problem.cure}")
+    return problems
+
+
+def _examine(system: System, plugin: Plugin) -> list[Problem]:
+    facts = _probe(plugin.module)
+    print(f"\n{plugin.wheel} {plugin.version}")
+    problems = []
+    if build := facts.get("build"):
+        cuda = f"CUDA {build['cuda']}, {', '.join(build['architectures'])}"
+        print(f"  built for: {cuda if build['cuda'] else 'the CPU only'}")
+        problems = wheel_problems(system, plugin.feature, build)
+    if "ran" in facts:
+        print(f"  self-test: passed on {' and '.join(facts['ran'])}")
+    if error := facts.get("error") or plugin.error:
+        explained = problems or system_problems(system)
+        cure = "mend the problems above first" if explained else reinstall_command(plugin.feature)
+        problems.append(Problem(error, cure))
+    return _show(problems)
+
+
+def doctor() -> int:
+    """Print the report, and return 1 if it found a problem."""
+    system = System(driver=_driver_version(), **_probe())
+    flavour = f"CUDA {system.torch_cuda}" if system.torch_cuda else "CPU-only"
+    gpus = ", ".join(f"{gpu['name']} (sm_{gpu['arch']})" for gpu in system.gpus)
+    print(f"python  {platform.python_version()}")
+    print(f"torch   {f'{system.torch} ({flavour})' if system.torch else 'none'}")
+    print(f"driver  {system.driver or 'none'}")
+    print(f"GPU     {gpus or 'none'}")
+    problems = _show(system_problems(system))
+    plugins = list_plugins()
+    if not plugins:
+        print(f"\n{NO_WHEELS}")
+    for plugin in plugins:
+        problems += _examine(system, plugin)
+    print(f"\nProblems found: {len(problems)}")
+    return int(bool(problems))

@@ -1,0 +1,6 @@
+"""Test support for op wheels. Run pytest with `-p oprack.testing.plugin`."""
+
+from .conformance import BadInput, Conformance
+from .tensors import FLOATS, INDICES, assert_same_bits, to_device
+
+__all__ = ["FLOATS", "INDICES", "BadInput", "Conformance", "assert_same_bits", "to_device"]

@@ -1,0 +1,329 @@
+"""What every op promises, as tests. An op joins by subclassing `Conformance` as `Test<Op>`."""
+
+import io
+import re
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies
+from torch import Tensor
+
+from .tensors import (
+    INDICES,
+    LAYOUTS,
+    assert_same_bits,
+    describe,
+    map_tensors,
+    poisoned_allocations,
+    tensors_in,
+    to_device,
+)
+
+Arguments = tuple[Any, ...]
+
+
+class BadInput(NamedTuple):
+    """Arguments that must be refused with `message`; for bad contents, what a GPU returns."""
+
+    message: str
+    arguments: Arguments
+    gpu_result: Any = None
+
+
+class _Traceable(torch.nn.Module):
+    """Takes the tensors of a call as its inputs, and holds everything else fixed."""
+
+    def __init__(self, call: Callable[..., Any], arguments: Arguments) -> None:
+        super().__init__()
+        self.call = call
+        self.template = map_tensors(lambda _: ..., arguments)
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        remaining = list(tensors)
+
+        def fill(tree: Any) -> Any:
+            if isinstance(tree, (list, tuple)):
+                return [fill(item) for item in tree]
+            return remaining.pop(0) if tree is ... else tree
+
+        return tensors_in(self.call(*fill(self.template)))
+
+
+class Conformance:
+    """Subclasses describe the op. All their arguments are positional, with tensors on the CPU."""
+
+    package: ClassVar[ModuleType]
+    name: ClassVar[str]
+    # True: gradients match the reference's. False: asking for one is an error. None: an internal
+    # op that only runs with autograd off.
+    differentiable: ClassVar[bool | None] = True
+    # Positions of arguments that take int32 or int64, that the op changes, and that it may
+    # require to be contiguous.
+    index_arguments: ClassVar[Sequence[int]] = ()
+    mutated_arguments: ClassVar[Sequence[int]] = ()
+    contiguous_arguments: ClassVar[Sequence[int]] = ()
+    traced_samples: ClassVar[int] = 2  # Compiling is slow, so it sees only the first few.
+
+    def samples(self) -> dict[str, Callable[[], Arguments]]:
+        """Named makers of valid arguments that leave no output unspecified. The first is plain."""
+        raise NotImplementedError
+
+    def draw(self, draw: Callable[..., Any]) -> Arguments:
+        """Valid arguments from hypothesis's `draw`; torch's generator has been seeded from it."""
+        raise NotImplementedError
+
+    def reference(self, *arguments: Any) -> Any:
+        """The results, then the new values of mutated arguments, in plain PyTorch."""
+        raise NotImplementedError
+
+    def bad_arguments(self) -> list[BadInput]:
+        """Wrong shapes, dtypes and options, which the host refuses."""
+        raise NotImplementedError
+
+    def bad_contents(self) -> list[BadInput]:
+        """Wrong values inside tensors, which kernels find."""
+        return []
+
+    def compare(self, actual: Tensor, expected: Tensor) -> None:
+        """Compare one result or gradient, both on the CPU."""
+        torch.testing.assert_close(actual, expected)
+
+    @property
+    def op(self) -> Any:
+        return getattr(torch.ops.oprack, self.name).default
+
+    def call(self, *arguments: Any) -> list[Tensor]:
+        results = tensors_in(self.op(*arguments))
+        return results + tensors_in([arguments[i] for i in self.mutated_arguments])
+
+    def assert_close(self, actual: Any, expected: Any) -> None:
+        assert describe(actual) == describe(expected)
+        for ours, theirs in zip(tensors_in(actual), tensors_in(expected), strict=True):
+            self.compare(ours.detach().cpu(), theirs.detach())
+
+    def check(self, arguments: Arguments, on_device: Arguments) -> None:
+        """Run the op on `on_device`, and the reference on the same values in `arguments`."""
+        with poisoned_allocations():
+            actual = self.call(*on_device)
+        self.package.check_errors()
+        self.assert_close(actual, self.reference(*arguments))
+        for i, argument in enumerate(arguments):
+            if i not in self.mutated_arguments:
+                assert_same_bits(on_device[i], argument)
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        names = list(self.samples())
+        if "sample" in metafunc.fixturenames:
+            traced = "traced" in metafunc.fixturenames
+            chosen = names[: self.traced_samples] if traced else names
+            metafunc.parametrize("sample", chosen, indirect=True)
+        for kind in ("bad_arguments", "bad_contents"):
+            if kind + "_case" in metafunc.fixturenames:
+                cases = getattr(self, kind)()
+                ids = [re.sub(r"\W+", "-", case.message)[:40] for case in cases]
+                metafunc.parametrize(kind + "_case", cases, ids=ids)
+
+    @pytest.fixture
+    def sample(self, request: pytest.FixtureRequest) -> Arguments:
+        return self.samples()[request.param]()
+
+    @pytest.fixture
+    def plain(self) -> Arguments:
+        return next(iter(self.samples().values()))()
+
+    @pytest.fixture
+    def traced(self) -> None:
+        torch.compiler.reset()
+
+    # Right, on any ordinary input.
+
+    def test_matches_reference(self, sample: Arguments, device: str) -> None:
+        self.check(sample, to_device(sample, device))
+
+    def test_matches_reference_on_drawn_input(self, device: str) -> None:
+        @hypothesis.given(strategies.data())
+        def check_one(data: strategies.DataObject) -> None:
+            torch.manual_seed(data.draw(strategies.integers(0, 2**16), label="seed"))
+            arguments = self.draw(data.draw)
+            self.check(arguments, to_device(arguments, device))
+
+        check_one()
+
+    def test_any_layout(self, sample: Arguments, device: str) -> None:
+        for layout in LAYOUTS.values():
+            moved = tuple(
+                argument if i in self.contiguous_arguments else map_tensors(layout, argument)
+                for i, argument in enumerate(to_device(sample, device))
+            )
+            self.check(sample, moved)
+
+    def test_any_index_dtype(self, plain: Arguments, device: str) -> None:
+        if not self.index_arguments:
+            pytest.skip("the op has no index argument")
+        for position in self.index_arguments:
+            for dtype in INDICES:
+                arguments = (*plain[:position], plain[position].to(dtype), *plain[position + 1 :])
+                self.check(arguments, to_device(arguments, device))
+
+    def test_function_equals_op(self, plain: Arguments, device: str) -> None:
+        if self.name.startswith("_"):
+            pytest.skip("an internal op has no function")
+        function = getattr(self.package, self.name)
+        names = [argument.name for argument in self.op._schema.arguments]
+        by_name = function(**dict(zip(names, to_device(plain, device), strict=False)))
+        assert_same_bits(by_name, self.op(*to_device(plain, device)))
+        assert function.__doc__
+
+        tracked = self.with_grad(to_device(plain, device))
+        ours, theirs = tensors_in(function(*tracked)), tensors_in(self.op(*tracked))
+        assert [t.requires_grad for t in ours] == [t.requires_grad for t in theirs]
+
+    # Differentiable, or loudly not.
+
+    def with_grad(self, arguments: Arguments) -> Arguments:
+        def track(tensor: Tensor) -> Tensor:
+            return tensor.requires_grad_(tensor.is_floating_point() and tensor.itemsize > 1)
+
+        return tuple(map_tensors(track, arguments))
+
+    def test_gradient(self, sample: Arguments, device: str) -> None:
+        if self.differentiable is None:
+            pytest.skip("the op runs only with autograd off")
+        ours, theirs = (self.with_grad(to_device(sample, where)) for where in (device, "cpu"))
+        inputs = [[t for t in tensors_in(side) if t.requires_grad] for side in (ours, theirs)]
+        outputs = self.call(*ours)
+        tracked = [output for output in outputs if output.is_floating_point()]
+        if not inputs[0] or not tracked:
+            assert not any(output.requires_grad for output in outputs)
+            return
+        seeds = [torch.randn(output.shape).to(output.dtype) for output in tracked]
+        if not self.differentiable:
+            with pytest.raises(RuntimeError, match=f"{self.name} is not differentiable"):
+                torch.autograd.grad(tracked, inputs[0], to_device(seeds, device))
+            return
+        with poisoned_allocations():
+            actual = torch.autograd.grad(
+                tracked, inputs[0], to_device(seeds, device), retain_graph=True
+            )
+        assert_same_bits(torch.autograd.grad(tracked, inputs[0], to_device(seeds, device)), actual)
+        expected_outputs = tensors_in(self.reference(*theirs))
+        self.assert_close(actual, torch.autograd.grad(expected_outputs, inputs[1], seeds))
+
+    # Traceable.
+
+    def test_opcheck(self, sample: Arguments, device: str, traced: None) -> None:
+        arguments = to_device(sample, device)
+        if self.differentiable:
+            arguments = self.with_grad(arguments)
+        checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        # The schema test cannot compare FP8 inputs; `check` compares those bytewise.
+        if not any(t.is_floating_point() and t.itemsize == 1 for t in tensors_in(arguments)):
+            checks.append("test_schema")
+        torch.library.opcheck(self.op, arguments, test_utils=checks)
+
+    def test_compile(self, sample: Arguments, device: str, traced: None) -> None:
+        expected = self.call(*to_device(sample, device))
+        for call in (self.call, getattr(self.package, self.name, None)):
+            if call is not None:
+                compiled = torch.compile(_Traceable(call, sample), fullgraph=True, dynamic=True)
+                assert_same_bits(compiled(tensors_in(to_device(sample, device))), expected)
+
+    def test_export_save_and_load(self, sample: Arguments, device: str, traced: None) -> None:
+        module = _Traceable(self.call, sample)
+        file = io.BytesIO()
+        torch.export.save(
+            torch.export.export(module, (tensors_in(to_device(sample, device)),)), file
+        )
+        actual = torch.export.load(file).module()(tensors_in(to_device(sample, device)))
+        assert_same_bits(actual, self.call(*to_device(sample, device)))
+
+    def test_meta(self, sample: Arguments) -> None:
+        results = self.call(*to_device(sample, "meta"))
+        assert all(result.is_meta for result in results)
+        assert describe(results) == describe(self.reference(*sample))
+
+    # Asynchronous and repeatable.
+
+    def test_repeatable(self, sample: Arguments, device: str) -> None:
+        first = self.call(*to_device(sample, device))
+        for _ in range(3):
+            assert_same_bits(self.call(*to_device(sample, device)), first)
+
+    @pytest.mark.gpu
+    def test_runs_on_the_current_stream_without_waiting(self, plain: Arguments) -> None:
+        source = to_device(plain, "cuda")
+        expected = self.call(*to_device(plain, "cuda"))
+        late = map_tensors(torch.zeros_like, source)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self.call(*to_device(source, "cuda"))  # Fills this stream's allocator cache.
+            torch.cuda.synchronize()
+            torch.cuda._sleep(500_000_000)
+            for target, values in zip(tensors_in(late), tensors_in(source), strict=True):
+                target.copy_(values)
+            actual = self.call(*late)
+            assert not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+        assert_same_bits(actual, expected)
+
+    @pytest.mark.gpu
+    @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+    def test_cuda_graph(self, sample: Arguments) -> None:
+        expected = self.call(*to_device(sample, "cuda"))
+        static = map_tensors(torch.zeros_like, to_device(sample, "cuda"))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            actual = self.call(*static)
+        for _ in range(2):
+            for target, values in zip(tensors_in(static), tensors_in(sample), strict=True):
+                target.copy_(values)
+            graph.replay()
+            self.package.check_errors()
+            assert_same_bits(actual, expected)
+
+    # Safe on bad input.
+
+    def test_bad_arguments(self, bad_arguments_case: BadInput, device: str) -> None:
+        with pytest.raises(Exception, match=re.escape(bad_arguments_case.message)) as caught:
+            self.op(*to_device(bad_arguments_case.arguments, device))
+        assert self.name.startswith("_") or self.name in str(caught.value)
+
+    @pytest.mark.gpu
+    def test_mixed_devices(self, plain: Arguments) -> None:
+        tensors = tensors_in(to_device(plain, "cuda"))
+        if len(tensors) < 2:
+            pytest.skip("the op takes one tensor")
+        module = _Traceable(self.call, plain)
+        for i, tensor in enumerate(tensors):
+            with pytest.raises(RuntimeError, match=r"is on (cpu|cuda:0), but the op runs on"):
+                module([*tensors[:i], tensor.cpu(), *tensors[i + 1 :]])
+
+    def test_bad_contents(self, bad_contents_case: BadInput, plain: Arguments, device: str) -> None:
+        message, arguments, gpu_result = bad_contents_case
+        refused = pytest.raises(RuntimeError, match=re.escape(f"{self.name}: {message}"))
+        bad, good = to_device(arguments, device), to_device(plain, device)
+        if device == "cpu":
+            with refused:
+                self.op(*bad)
+        else:
+            with poisoned_allocations():
+                result = self.call(*bad)
+            with refused:
+                self.package.check_errors()
+            self.assert_close(result, gpu_result)
+
+            self.op(*bad)
+            torch.cuda.synchronize()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):  # A capture leaves the record alone.
+                self.op(*bad)
+            with refused:  # Any later call raises it.
+                self.op(*good)
+            for _ in range(2):
+                graph.replay()
+                with refused:
+                    self.package.check_errors()
+        self.check(plain, good)

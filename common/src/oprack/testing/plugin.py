@@ -1,0 +1,45 @@
+"""The pytest plugin: the `device` fixture, the `gpu` and `large` marks, and fixed seeds."""
+
+from collections.abc import Iterator
+
+import hypothesis
+import pytest
+import torch
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--large", action="store_true", help="run the tests above 2^31 elements")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
+    config.addinivalue_line("markers", "large: needs up to 50 GB of memory; run with --large")
+    hypothesis.settings.register_profile(
+        "oprack",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=60,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("oprack")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("large") and not item.config.getoption("--large"):
+        pytest.skip("needs --large")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request: pytest.FixtureRequest) -> str:
+    return str(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _isolate(request: pytest.FixtureRequest) -> Iterator[None]:
+    torch.manual_seed(0)
+    yield
+    if request.node.get_closest_marker("large"):
+        torch.cuda.empty_cache()

@@ -1,0 +1,89 @@
+"""Moving, rearranging and comparing the tensors inside nested arguments."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INDICES = (torch.int32, torch.int64)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, (list, tuple)):
+        return type(tree)(map_tensors(function, item) for item in tree)
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)
+    return found
+
+
+def to_device(tree: Any, device: str) -> Any:
+    """Copy every tensor, even one that is already there."""
+    return map_tensors(lambda tensor: tensor.to(device, copy=True), tree)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
+    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+
+
+def describe(tree: Any) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors_in(tree)]
+
+
+def assert_same_bits(actual: Any, expected: Any) -> None:
+    assert describe(actual) == describe(expected)
+    for ours, theirs in zip(tensors_in(actual), tensors_in(expected), strict=True):
+        torch.testing.assert_close(as_bytes(ours).cpu(), as_bytes(theirs).cpu())
+
+
+def _strided(tensor: Tensor) -> Tensor:
+    return tensor.new_empty((*tensor.shape, 2))[..., 1].copy_(tensor)
+
+
+def _misaligned(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    backwards = tuple(reversed(range(tensor.dim())))
+    return tensor.new_empty(tensor.shape[::-1]).permute(backwards).copy_(tensor)
+
+
+def _sliced(margin: int) -> Callable[[Tensor], Tensor]:
+    def slice_of_wider(tensor: Tensor) -> Tensor:
+        if tensor.dim() == 0:
+            return tensor
+        wider = tensor.new_empty((*tensor.shape[:-1], tensor.shape[-1] + margin))
+        return wider[..., margin:].copy_(tensor)
+
+    return slice_of_wider
+
+
+# Each keeps a tensor's values and changes where they lie.
+LAYOUTS = {
+    "strided": _strided,
+    "misaligned": _misaligned,
+    "transposed": _transposed,
+    "sliced": _sliced(3),
+    "sliced-aligned": _sliced(16),
+}
+
+
+@contextlib.contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """Fill new tensors with NaN or the largest integer, so that unwritten outputs show."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
