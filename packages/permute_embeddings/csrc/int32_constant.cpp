@@ -1,0 +1,27 @@
+// torch.tensor(values, device=like.device) without its wait for the GPU, so that plans can be
+// made inside a CUDA graph capture.
+#include "oprack/call.h"
+
+namespace oprack {
+namespace {
+
+Tensor int32_constant(const Tensor& like, const std::vector<int64_t>& values) {
+  Call call("kt_regroup_arguments", like);
+  const std::vector<int32_t> narrow(values.begin(), values.end());
+  call.check(std::ranges::equal(narrow, values), "lengths add up to more than int32 holds");
+  const Tensor result = call.empty({std::ssize(values)}, ScalarType::Int);
+  int32_t* data = result.mutable_data_ptr<int32_t>();
+  call.run(
+      [&] { std::ranges::copy(narrow, data); },
+      [&](const auto& gpu) { upload(gpu, data, narrow.data(), narrow.size() * sizeof(int32_t)); });
+  return result;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
+  m.def("_int32_constant(Tensor like, SymInt[] values) -> Tensor");
+}
+OPRACK_IMPL("_int32_constant", int32_constant)
+
+}  // namespace oprack

@@ -1,0 +1,114 @@
+"""Regrouping pooled embeddings by feature name."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._runtime import define_op, fake, ops
+from .permute import permute_multi_embedding
+
+Names = Sequence[Sequence[str]]
+Widths = Sequence[Sequence[int]]
+
+
+def _plan(op: str, keys: Names, lengths: Widths, groups: Names) -> tuple[list[int], list[int]]:
+    """Return the flat `permutes` table and the output widths."""
+    if [len(names) for names in keys] != [len(widths) for widths in lengths]:
+        raise ValueError(f"{op}: lengths must give one width per key, but is {lengths} for {keys}")
+    places: dict[str, tuple[int, int, int]] = {}
+    for tensor, (names, widths) in enumerate(zip(keys, lengths, strict=True)):
+        column = 0
+        for name, width in zip(names, widths, strict=True):
+            if width < 0:
+                raise ValueError(f"{op}: lengths gives {name!r} the negative width {width}")
+            if name not in places:
+                places[name] = (tensor, column, width)
+            column += width
+
+    table: list[int] = []
+    out_lengths = []
+    uses: dict[str, list[int]] = {}
+    for output, group in enumerate(groups):
+        out_column = 0
+        for name in group:
+            if name not in places:
+                raise IndexError(f"{op}: groups[{output}] names {name!r}, which is not in keys")
+            tensor, column, width = places[name]
+            uses.setdefault(name, []).append(len(table) // 6)
+            table += [tensor, output, column, out_column, width, 0]
+            out_column += width
+        out_lengths.append(out_column)
+
+    # FBGEMM's links: +next for the first use of a repeated key, then -next, and last -P.
+    for rows in uses.values():
+        if len(rows) > 1:
+            for row, following in zip(rows, [*rows[1:], len(table) // 6], strict=True):
+                table[row * 6 + 5] = following if row == rows[0] else -following
+    return table, out_lengths
+
+
+def _arguments(
+    op: str, embs: Tensor, keys: Names, lengths: Widths, groups: Names
+) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    table, out_lengths = _plan(op, keys, lengths, groups)
+    like = embs.detach()
+    return (
+        ops._int32_constant.default(like, table).view(len(table) // 6, 6),
+        ops._int32_constant.default(like, [sum(widths) for widths in lengths]),
+        ops._int32_constant.default(like, out_lengths),
+        out_lengths,
+    )
+
+
+def kt_regroup_arguments(
+    embs: Tensor, keys: Names, lengths: Widths, groups: Names
+) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """Plan a regrouping: the last four arguments of `permute_multi_embedding`.
+
+    Args:
+        embs: any tensor; only its device is used.
+        keys: the feature names in each input, left to right. Of equal names, the first counts.
+        lengths: the widths of those features.
+        groups: the feature names in each output. A name may be used many times, or never.
+
+    Returns int32 `permutes`, `in_shapes` and `out_shapes`, and the list `out_lengths`.
+    """
+    return _arguments("kt_regroup_arguments", embs, keys, lengths, groups)
+
+
+def regroup_keyed_tensor(
+    pooled_embs: Sequence[Tensor], keys: Names, lengths: Widths, groups: Names
+) -> list[Tensor]:
+    """`kt_regroup_arguments` and `permute_multi_embedding` in one call, planning each time."""
+    op = "regroup_keyed_tensor"
+    if not pooled_embs or len(pooled_embs) != len(lengths):
+        raise ValueError(
+            f"{op}: pooled_embs has {len(pooled_embs)} tensors for {len(lengths)} lengths"
+        )
+    for i, (embs, widths) in enumerate(zip(pooled_embs, lengths, strict=True)):
+        if embs.dim() != 2 or embs.shape[1] != sum(widths):
+            raise ValueError(
+                f"{op}: pooled_embs[{i}] has shape {list(embs.shape)}, "
+                f"but lengths[{i}] adds up to {sum(widths)}"
+            )
+    plan = _arguments(op, pooled_embs[0], keys, lengths, groups)
+    return permute_multi_embedding(pooled_embs, *plan)
+
+
+@fake("_int32_constant")
+def _constant(like: Tensor, values: list[int]) -> Tensor:
+    return like.new_empty((len(values),), dtype=torch.int32)
+
+
+# The stable ABI leaks each `str` that it passes, so these two are written in Python.
+define_op(
+    "kt_regroup_arguments(Tensor embs, str[][] keys, int[][] lengths, str[][] groups)"
+    " -> (Tensor, Tensor, Tensor, int[])",
+    kt_regroup_arguments,
+)
+define_op(
+    "regroup_keyed_tensor(Tensor[] pooled_embs, str[][] keys, int[][] lengths, str[][] groups)"
+    " -> Tensor[]",
+    regroup_keyed_tensor,
+)
