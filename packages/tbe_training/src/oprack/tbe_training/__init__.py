@@ -1,0 +1,28 @@
+"""Table-batched embeddings with fused optimizers."""
+
+from ._doctor import self_test
+from ._runtime import build_info, check_errors
+from .enums import (
+    BoundsCheckMode,
+    ComputeDevice,
+    EmbeddingLocation,
+    EmbOptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+)
+from .split_tables import SplitTableBatchedEmbeddingBagsCodegen
+
+__all__ = [
+    "BoundsCheckMode",
+    "ComputeDevice",
+    "EmbOptimType",
+    "EmbeddingLocation",
+    "PoolingMode",
+    "SparseType",
+    "SplitTableBatchedEmbeddingBagsCodegen",
+    "WeightDecayMode",
+    "build_info",
+    "check_errors",
+    "self_test",
+]

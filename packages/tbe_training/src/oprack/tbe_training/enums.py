@@ -1,0 +1,96 @@
+"""FBGEMM's option enums, with its names and values, including members that oprack refuses."""
+
+import enum
+
+import torch
+
+
+class EmbeddingLocation(enum.IntEnum):
+    DEVICE = 0
+    MANAGED = 1
+    MANAGED_CACHING = 2
+    HOST = 3
+    MTIA = 4
+
+
+class ComputeDevice(enum.IntEnum):
+    CPU = 0
+    CUDA = 1
+    MTIA = 2
+
+
+class PoolingMode(enum.IntEnum):
+    SUM = 0
+    MEAN = 1
+    NONE = 2
+
+
+class BoundsCheckMode(enum.IntEnum):
+    FATAL = 0
+    WARNING = 1
+    IGNORE = 2
+    NONE = 3
+    V2_IGNORE = 4
+    V2_WARNING = 5
+    V2_FATAL = 6
+
+
+class WeightDecayMode(enum.IntEnum):
+    NONE = 0
+    L2 = 1
+    DECOUPLE = 2
+    COUNTER = 3
+    COWCLIP = 4
+    DECOUPLE_GLOBAL = 5
+
+
+class EmbOptimType(enum.Enum):
+    SGD = "sgd"
+    EXACT_SGD = "exact_sgd"
+    LAMB = "lamb"
+    ADAM = "adam"
+    EXACT_ADAGRAD = "exact_adagrad"
+    EXACT_ROWWISE_ADAGRAD = "exact_row_wise_adagrad"
+    LARS_SGD = "lars_sgd"
+    PARTIAL_ROWWISE_ADAM = "partial_row_wise_adam"
+    PARTIAL_ROWWISE_LAMB = "partial_row_wise_lamb"
+    ROWWISE_ADAGRAD = "row_wise_adagrad"
+    NONE = "none"
+
+
+class SparseType(enum.Enum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+    INT4 = "int4"
+    INT2 = "int2"
+    BF16 = "bf16"
+    FP8 = "fp8"
+    MX4 = "mx4"
+    NFP8 = "nfp8"
+
+    def as_int(self) -> int:
+        return list(SparseType).index(self)
+
+    def as_dtype(self) -> torch.dtype:
+        if self not in _DTYPES:
+            raise ValueError(f"SparseType.{self.name} has no torch dtype")
+        return _DTYPES[self]
+
+    @staticmethod
+    def from_dtype(dtype: torch.dtype) -> "SparseType":
+        for member, known in _DTYPES.items():
+            if known == dtype:
+                return member
+        raise ValueError(f"no SparseType stands for {dtype}")
+
+
+_DTYPES = {
+    SparseType.FP32: torch.float32,
+    SparseType.FP16: torch.float16,
+    SparseType.BF16: torch.bfloat16,
+    SparseType.INT8: torch.uint8,
+    SparseType.INT4: torch.quint4x2,
+    SparseType.INT2: torch.quint2x4,
+    SparseType.NFP8: torch.float8_e4m3fn,
+}

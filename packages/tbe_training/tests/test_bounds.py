@@ -1,0 +1,116 @@
+"""Bad ids and offsets, in each bounds mode."""
+
+import contextlib
+import warnings
+
+import hypothesis
+import pytest
+import torch
+from hypothesis import strategies as st
+from tbe_twin import SGD, Twin, assert_close, build
+
+from oprack.tbe_training import BoundsCheckMode, check_errors
+from oprack.testing import assert_same_bits, to_device
+
+SHAPES = [(5, 4), (3, 8)]
+GOOD = ([1, 2, 4, 0, 2], [0, 1, 3, 3, 5])
+# What is given, what is used in its place, and the message.
+FAULTS = {
+    "large-id": (([1, 2, 4, 3, 2], GOOD[1]), GOOD, r"indices\[3\] is 3, outside \[0, 3\)"),
+    "negative-id": (([1, 2, 4, -1, 2], GOOD[1]), GOOD, r"indices\[3\] is -1"),
+    "huge-id": (([1, 2, 4, 2**32 + 1, 2], GOOD[1]), GOOD, r"indices\[3\] is 4294967297"),
+    "negative-offset": ((GOOD[0], [-7, 1, 3, 3, 5]), GOOD, r"bag 0 the range \[-7, 1\)"),
+    "offset-past-the-end": ((GOOD[0], [0, 1, 3, 3, 99]), GOOD, r"bag 3 the range \[3, 99\)"),
+    "short-last-offset": ((GOOD[0], [0, 1, 3, 3, 4]), GOOD, r"bag 3 the range \[3, 4\)"),
+}
+
+
+def tensors(batch, device):
+    return tuple(torch.tensor(values, dtype=torch.int64, device=device) for values in batch)
+
+
+@contextlib.contextmanager
+def silence():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("mode", [BoundsCheckMode.FATAL, BoundsCheckMode.V2_FATAL])
+def test_fatal_raises_from_the_forward(device, mode, fault):
+    given, _, message = FAULTS[fault]
+    module = build(SHAPES, device, bounds_check_mode=mode)
+    twin = Twin(module)
+    with pytest.raises(RuntimeError, match=message):
+        module(*tensors(given, device))
+    twin.train_both(*tensors(GOOD, device))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "mode", [BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE, BoundsCheckMode.NONE]
+)
+def test_other_modes_repair_and_leave_the_inputs_alone(device, mode, fault):
+    given, used, message = FAULTS[fault]
+    if (mode, fault) == (BoundsCheckMode.NONE, "short-last-offset"):
+        used = given  # NONE takes the ids past the last offset for padding.
+    module = build(SHAPES, device, bounds_check_mode=mode)
+    twin, batch = Twin(module), tensors(given, device)
+    loud = mode == BoundsCheckMode.WARNING
+    with pytest.warns(UserWarning, match=message) if loud else silence():
+        output = module(*batch)
+        check_errors()
+    grad = torch.randn_like(output)
+    output.backward(grad)
+    assert_close(output.detach(), twin.step(*tensors(used, "cpu"), grad))
+    twin.assert_same_state()
+    assert_same_bits(batch, tensors(given, "cpu"))
+    assert module.bounds_check_warning.item() == loud
+
+
+def test_a_table_without_rows_skips_its_ids(device):
+    module = build([(0, 4), (2, 4)], device)
+    before = module.split_embedding_weights()[1].clone()
+    with pytest.warns(UserWarning, match=r"indices\[0\] is 0, outside \[0, 0\)"):
+        output = module(*tensors(([0], [0, 1, 1]), device))
+        check_errors()
+    output.sum().backward()
+    assert not output.any()
+    assert_same_bits(module.split_embedding_weights()[1], before)
+
+
+def test_any_garbage_is_survived_alike_on_both_devices(device):
+    number = st.integers(-3, 12) | st.integers(-(2**63), 2**63 - 1)
+
+    @hypothesis.given(st.lists(number, max_size=12), st.lists(number, min_size=7, max_size=7))
+    def check(indices, offsets):
+        results = []
+        for where in ("cpu", device):
+            module = build(
+                SHAPES,
+                where,
+                optimizer=SGD,
+                learning_rate=1,
+                bounds_check_mode=BoundsCheckMode.NONE,
+            )
+            module.init_embedding_weights_uniform(1, 1)
+            output = module(*tensors((indices, offsets), where))
+            output.sum().backward()
+            results.append(to_device([output.detach(), *module.split_embedding_weights()], "cpu"))
+        assert_same_bits(*results)
+        output, *tables = results[0]
+        assert 0 <= output.min() <= output.max() <= len(indices)
+        assert 0 <= sum((1 - table[:, 0]).sum() for table in tables) <= len(indices)
+
+    check()
+
+
+@pytest.mark.gpu
+def test_fatal_is_refused_in_a_capture():
+    module = build(SHAPES, "cuda", bounds_check_mode=BoundsCheckMode.FATAL)
+    batch = tensors(GOOD, "cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        batch[0].clone()
+        with pytest.raises(RuntimeError, match="FATAL waits for the GPU"):
+            module(*batch)
