@@ -1,0 +1,57 @@
+#include "gather_scale.h"
+
+#include "oprack/floats.h"
+#include "oprack/launch.cuh"
+#include "oprack/vector.cuh"
+
+namespace oprack {
+namespace {
+
+// A block moves the same piece of `blockDim.x / lanes` adjacent output rows.
+template <typename T, int kWidth>
+__global__ void gather_scale_kernel(GatherScale p, GatherPlan plan, unsigned row_blocks, T* out) {
+  using Values = Vector<T, kWidth>;
+  enter_kernel();
+  const unsigned pieces = plan.pieces_per_row;
+  const int64_t piece = plan.piece_major ? blockIdx.x / row_blocks : blockIdx.x % pieces;
+  const int64_t row_block = plan.piece_major ? blockIdx.x % row_blocks : blockIdx.x / pieces;
+  const int64_t pair = (row_block * blockDim.x + threadIdx.x) >> (__ffs(plan.lanes) - 1);
+  if (pair >= p.routing.valid_pairs()) return;
+  const int step = plan.lanes * kWidth;
+  const int64_t first = piece * step * kGatherVectors + (threadIdx.x & (plan.lanes - 1)) * kWidth;
+
+  Values values[kGatherVectors];
+  float score = 0;
+  if (int64_t token, expert; p.routing.read(pair, token, expert)) {
+    const T* x = p.x.row<T>(token) + first;
+#pragma unroll
+    for (int v = 0; v < kGatherVectors; ++v) {
+      if (first + v * step < p.x.width) values[v] = Values::load(x + v * step);
+    }
+    score = load_float(p.scores.data, p.scores.offset(token, expert), p.scores.dtype);
+  }
+  out += pair * p.x.width + first;
+#pragma unroll
+  for (int v = 0; v < kGatherVectors; ++v) {
+    if (first + v * step >= p.x.width) break;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[v][i] = static_cast<float>(values[v][i]) * score;
+    values[v].store_streaming(out + v * step);
+  }
+}
+
+}  // namespace
+
+void launch_gather_scale(const Gpu& gpu, const GatherScale& p, void* out) {
+  constexpr int kThreads = 128;
+  dispatch_float(p.dtype, [&]<typename T>() {
+    dispatch_vector<T>(p.x.vectorizable<T>(), [&]<int kWidth>() {
+      const GatherPlan plan = plan_gather(p.routing.pairs, p.routing.tokens, p.x.width / kWidth);
+      const int64_t row_blocks = ceil_div(p.routing.pairs, kThreads / plan.lanes);
+      launch(gpu, gather_scale_kernel<T, kWidth>, row_blocks * plan.pieces_per_row, kThreads, p,
+             plan, row_blocks, static_cast<T*>(out));
+    });
+  });
+}
+
+}  // namespace oprack

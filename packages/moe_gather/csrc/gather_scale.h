@@ -1,0 +1,54 @@
+// out[i] = x[t[i]] * scores[t[i], e[i]], and its gradients.
+#pragma once
+
+#include "oprack/gpu.h"
+#include "routing.h"
+
+namespace oprack {
+
+// The router's [tokens, experts] scores, with any strides and a float dtype of their own.
+struct Scores {
+  const void* data;
+  int64_t token_stride, expert_stride;
+  DType dtype;
+
+  OPRACK_HOST_DEVICE int64_t offset(int64_t token, int64_t expert) const {
+    return token * token_stride + expert * expert_stride;
+  }
+};
+
+struct GatherScale {
+  Matrix x;
+  DType dtype;
+  Scores scores;
+  Routing routing;
+};
+
+// Each has the dtype of what it is the gradient of.
+struct GatherGradients {
+  Matrix out;
+  void* x;       // Contiguous.
+  void* scores;  // Contiguous.
+};
+
+// A row is cut into pieces of `lanes` x kGatherVectors vectors, each moved by `lanes` threads.
+struct GatherPlan {
+  int lanes;
+  int64_t pieces_per_row;
+  bool piece_major;  // Finish one piece of every row before starting on the next.
+};
+
+inline constexpr int kGatherVectors = 4;
+
+// When tokens are read several times, going piece by piece keeps their bytes in L2 meanwhile:
+// on Hopper 24% quicker at top-8, but 5% slower at top-1.
+inline GatherPlan plan_gather(int64_t pairs, int64_t tokens, int64_t vectors_per_row) {
+  const int lanes = power_of_two_within(ceil_div(vectors_per_row, kGatherVectors), 1, kWarp);
+  return {lanes, ceil_div(vectors_per_row, lanes * kGatherVectors), pairs > tokens};
+}
+
+void launch_gather_scale(const Gpu& gpu, const GatherScale& problem, void* out);
+void launch_gather_scale_backward(const Gpu& gpu, const GatherScale& problem,
+                                  const GatherGradients& grad);
+
+}  // namespace oprack
