@@ -1,0 +1,1 @@
+../../../../../common/runtime/_runtime.py
