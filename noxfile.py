@@ -1,0 +1,112 @@
+"""oprack's tasks. `ci/nox -s <session>` runs one without any set-up."""
+
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "typecheck", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+FEATURES = sorted(file.parent.name for file in ROOT.glob("packages/*/pyproject.toml"))
+
+
+def install_groups(session: nox.Session, *groups: str) -> None:
+    session.install("--quiet", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+def install_oprack(session: nox.Session, features: list[str], *groups: str) -> None:
+    """Build in place, for the visible GPU if there is one. Unchanged files are not recompiled."""
+    install_groups(session, "torch", *groups)
+    for folder in ["common", *(f"packages/{feature}" for feature in features)]:
+        session.install("--force-reinstall", "--no-deps", f"./{folder}")
+
+
+def split_features(session: nox.Session) -> tuple[list[str], list[str]]:
+    """Separate the arguments after `--` into package names and the rest."""
+    named = [word for word in session.posargs if word in FEATURES]
+    return named, [word for word in session.posargs if word not in FEATURES]
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Run all five wheels on generated data, checked against plain PyTorch."""
+    install_oprack(session, FEATURES)
+    session.run("python", "docs/examples/demo.py")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run all tests, or one package's: `-- moe_gather`. Other arguments go to pytest."""
+    named, rest = split_features(session)
+    install_oprack(session, named or FEATURES, "test")
+    session.run("pytest", *(f"packages/{feature}/tests" for feature in named), *rest)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Race FBGEMM, if it is importable, and PyTorch. Arguments go to `python -m oprack.bench`."""
+    install_oprack(session, split_features(session)[0] or FEATURES)
+    peer = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
+    session.run("python", "-m", "oprack.bench", *session.posargs, env=peer)
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Build a wheel and an sdist of everything into dist/."""
+    install_groups(session, "torch", "build")
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    session.run("python", "ci/build_dist.py", "dist")
+
+
+@nox.session
+def matrix(session: nox.Session) -> None:
+    """Install each wheel alone in clean environments, in every supported way, then all together."""
+    install_groups(session, "torch", "build")
+    session.run("python", "ci/matrix.py", *session.posargs)
+
+
+@nox.session
+def cuda(session: nox.Session) -> None:
+    """Compile sm_90a wheels into build/cuda/ and load them. Needs nvcc, but no GPU."""
+    install_groups(session, "torch", "build")
+    output = ROOT / "build" / "cuda"
+    shutil.rmtree(output, ignore_errors=True)
+    session.run("python", "ci/build_dist.py", str(output), env={"TORCH_CUDA_ARCH_LIST": "9.0a"})
+    built = sorted(map(str, output.glob("*.whl")))
+    if sum("sm90a" in name for name in built) != len(FEATURES):
+        session.error(f"expected {len(FEATURES)} sm_90a wheels, but got {built}")
+    session.install("--force-reinstall", "--no-deps", *built)
+    session.run("oprack", "doctor")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check Python with ruff, and C++ and CUDA with clang-format. `-- --fix` rewrites them."""
+    install_groups(session, "lint")
+    fix = "--fix" in session.posargs
+    session.run("ruff", "check", *["--fix"] * fix)
+    session.run("ruff", "format", *["--check"] * (not fix))
+    native = [
+        os.path.join(folder, name)
+        for top in ["common/native", *(f"packages/{feature}/csrc" for feature in FEATURES)]
+        for folder, _, names in os.walk(top)  # It does not follow the links into common/.
+        for name in names
+        if name.endswith((".h", ".cpp", ".cuh", ".cu"))
+    ]
+    session.run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *native, log=False)
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """Run mypy on all source but the tests."""
+    install_groups(session, "torch", "build", "test", "typecheck")
+    roots = ["common/src", *(f"packages/{feature}/src" for feature in FEATURES)]
+    env = {"MYPYPATH": os.pathsep.join([*roots, "common", "ci", "docs/examples"])}
+    scripts = [*ROOT.glob("ci/*.py"), *ROOT.glob("packages/*/benchmarks/*.py")]
+    sources = ["common/oprack_build", "docs/examples", "noxfile.py", *map(str, scripts)]
+    session.run("mypy", *roots, *sources, env=env)
