@@ -51,8 +51,7 @@ def tests(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Race FBGEMM, if it is importable, and PyTorch. Arguments go to `python -m oprack.bench`."""
     install_oprack(session, split_features(session)[0] or FEATURES)
-    peer = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
-    session.run("python", "-m", "oprack.bench", *session.posargs, env=peer)
+    session.run("python", "-m", "oprack.bench", *session.posargs)
 
 
 @nox.session

@@ -10,6 +10,7 @@ from hatchling.metadata.core import load_toml
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # hatch loads this file outside its package.
 
+from oprack_build.links import include_link_targets
 from oprack_build.manifest import public_ops
 
 CATALOG = "src/oprack/core/catalog.json"
@@ -28,3 +29,5 @@ class CatalogHook(BuildHookInterface[Any]):
             }
             (root / CATALOG).write_text(json.dumps(catalog, indent=1))
         build_data["artifacts"].append(CATALOG)
+        if self.target_name == "sdist":
+            include_link_targets(root, build_data)

@@ -9,6 +9,7 @@ from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # hatch loads this file outside its package.
 
+from oprack_build.links import include_link_targets
 from oprack_build.toolchain import choose_target
 
 
@@ -27,5 +28,6 @@ class SdistHook(BuildHookInterface[Any]):
     """Sources suit every target, so an sdist carries the bare release."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        include_link_targets(Path(self.root), build_data)
         release = self.metadata.version.partition("+")[0]
         self.metadata._version = self.metadata._original_version = release  # No public setter.
