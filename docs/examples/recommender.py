@@ -151,28 +151,29 @@ def auc(scores: Tensor, labels: Tensor) -> float:
     return wins.sum().item() / (2 * len(liked) * len(disliked))
 
 
-def train(
-    towers: nn.Module, training: list[Batch], test: list[Batch], epochs: int
-) -> tuple[float, float]:
-    """Return the held-out AUC and the median wall time of a step, in milliseconds."""
-    device = training[0].ids.device
-    torch.manual_seed(1)
-    head = Head().to(device)
-    optimizer = torch.optim.Adam(head.parameters(), lr=DENSE_RATE, fused=True)
-    times = []
-    for batch in training * epochs:
+class Trainer:
+    """Towers and a head, which starts from the same values in every trainer."""
+
+    def __init__(self, towers: nn.Module, device: str) -> None:
+        torch.manual_seed(1)
+        self.towers, self.head, self.device = towers, Head().to(device), device
+        self.optimizer = torch.optim.Adam(self.head.parameters(), lr=DENSE_RATE, fused=True)
+        self.step_seconds: list[float] = []
+
+    def step(self, batch: Batch) -> None:
         start = time.perf_counter()
-        optimizer.zero_grad()
-        logits = head(*towers(batch))
-        torch.autograd.backward(
-            nn.functional.binary_cross_entropy_with_logits(logits, batch.labels)
-        )
-        optimizer.step()
-        torch.get_device_module(device).synchronize()
-        times.append((time.perf_counter() - start) * 1e3)
-    with torch.no_grad():
-        scores = torch.cat([head(*towers(batch)) for batch in test])
-    return auc(scores, torch.cat([batch.labels for batch in test])), statistics.median(times)
+        self.optimizer.zero_grad()
+        logits = self.head(*self.towers(batch))
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels)
+        torch.autograd.backward(loss)  # This also updates the tables.
+        self.optimizer.step()
+        torch.get_device_module(self.device).synchronize()
+        self.step_seconds.append(time.perf_counter() - start)
+
+    @torch.no_grad()
+    def evaluate(self, batches: list[Batch]) -> float:
+        scores = torch.cat([self.head(*self.towers(batch)) for batch in batches])
+        return auc(scores, torch.cat([batch.labels for batch in batches]))
 
 
 def main() -> None:
@@ -201,11 +202,17 @@ def main() -> None:
     card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     print(f"{len(ratings)} ratings by {rows[0]} users of {rows[1]} items, on {card}")
     initial = [(torch.randn(count, WIDTH) * 0.02).to(device) for count in rows]
-    aucs = []
-    for name, towers in (("oprack", OprackTowers), ("PyTorch", TorchTowers)):
-        score, step = train(towers(initial), training, test, options.epochs)
+    trainers = {
+        "oprack": Trainer(OprackTowers(initial), device),
+        "PyTorch": Trainer(TorchTowers(initial), device),
+    }
+    for batch in training * options.epochs:
+        for trainer in trainers.values():  # In turns, so that both meet the same conditions.
+            trainer.step(batch)
+    aucs = [trainer.evaluate(test) for trainer in trainers.values()]
+    for (name, trainer), score in zip(trainers.items(), aucs, strict=True):
+        step = statistics.median(trainer.step_seconds) * 1e3
         print(f"{name:8} held-out AUC {score:.4f}, {step:.2f} ms a step")
-        aucs.append(score)
     if not abs(aucs[0] - aucs[1]) <= 0.002:
         sys.exit("error: the two AUCs differ by more than 0.002")
 
