@@ -134,6 +134,8 @@ def compile_package(root: Path, target: Target, dependencies: dict[str, Path]) -
 
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     ninja = [found] if (found := shutil.which("ninja")) else [sys.executable, "-m", "ninja"]
-    if subprocess.run([*ninja, "-j", jobs], cwd=build, check=False).returncode != 0:
+    # ccache takes nvcc's -gencode for -g, and would then put the folder into every cache key.
+    env = {"CCACHE_NOHASHDIR": "1", **os.environ}
+    if subprocess.run([*ninja, "-j", jobs], cwd=build, env=env, check=False).returncode != 0:
         raise BuildError(f"compiling {csrc} failed; the compiler's messages are above")
     return [build / KERNEL_LIBRARY, build / module]
