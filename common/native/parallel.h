@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <atomic>
 #include <exception>
 #include <mutex>
 
@@ -32,6 +33,15 @@ template <typename Body>
 void parallel_each(int64_t count, int64_t cost, const Body& body) {
   parallel_ranges(count, cost, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
+// For items of uneven cost: each thread takes the next one when it is free.
+template <typename Body>
+void parallel_tasks(int64_t count, int64_t cost, const Body& body) {
+  std::atomic<int64_t> next = 0;
+  parallel_ranges(count, cost, [&](int64_t, int64_t) {
+    for (int64_t i = next++; i < count; i = next++) body(i);
   });
 }
 

@@ -24,6 +24,8 @@ _VERSION_FILES = {
 }
 # Hidden symbols keep two wheels in one process from sharing the statics of inline functions.
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall"]
+# These change no result, and let loops with square roots or selections use vectors.
+_VECTOR_FLAGS = ["-fno-math-errno", "-fno-trapping-math"]
 _LINKER_OPTIONS = ["-s", "--exclude-libs=ALL", "--gc-sections"]
 _RULES = """
 rule cxx
@@ -65,7 +67,7 @@ def _compile_step(source: str, target: Target, dependencies: dict[str, Path]) ->
         f"-DOPRACK_WITH_CUDA={int(bool(target.archs))}",
         f"-DOPRACK_WITH_SM90A={int(target.has_sm90a)}",
     ]
-    host = ["cxx", *shared, *_HOST_FLAGS, os.environ.get("CXXFLAGS", "")]
+    host = ["cxx", *shared, *_HOST_FLAGS, *_VECTOR_FLAGS, os.environ.get("CXXFLAGS", "")]
     device = [
         "nvcc",
         *shared,

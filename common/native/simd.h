@@ -1,0 +1,59 @@
+// Runs plain loops with the widest vector instructions that this CPU has, chosen at run time.
+#pragma once
+
+#include <cstdlib>
+#include <string_view>
+
+namespace oprack {
+
+enum class Isa { kBaseline, kAvx2, kAvx512 };
+
+// OPRACK_CPU_ISA, "baseline" or "avx2", lowers the choice.
+inline Isa cpu_isa() {
+#ifdef __x86_64__
+  static const Isa isa = [] {
+    const char* given = std::getenv("OPRACK_CPU_ISA");
+    const std::string_view limit = given ? given : "";
+    if (limit == "baseline" || !__builtin_cpu_supports("avx2")) return Isa::kBaseline;
+    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    return limit == "avx2" || !avx512 ? Isa::kAvx2 : Isa::kAvx512;
+  }();
+  return isa;
+#else
+  return Isa::kBaseline;
+#endif
+}
+
+namespace simd_detail {
+
+template <typename Body>
+__attribute__((flatten)) void baseline(const Body& body) {
+  body();
+}
+
+#ifdef __x86_64__
+template <typename Body>
+__attribute__((flatten, target("avx2"))) void avx2(const Body& body) {
+  body();
+}
+
+template <typename Body>
+__attribute__((flatten, target("avx512bw,avx512vl"))) void avx512(const Body& body) {
+  body();
+}
+#endif
+
+}  // namespace simd_detail
+
+// `body`, and all that it calls, is compiled once per instruction set. The compiler neither fuses
+// nor reorders float arithmetic, so each gives the same bits.
+template <typename Body>
+void vectorized(const Body& body) {
+#ifdef __x86_64__
+  if (cpu_isa() == Isa::kAvx512) return simd_detail::avx512(body);
+  if (cpu_isa() == Isa::kAvx2) return simd_detail::avx2(body);
+#endif
+  simd_detail::baseline(body);
+}
+
+}  // namespace oprack
