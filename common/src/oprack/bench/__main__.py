@@ -48,11 +48,11 @@ def main() -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        print("There is no GPU: timing only the small rows, on the CPU.", file=sys.stderr)
+        print("There is no GPU: timing only the rows that suit the CPU.", file=sys.stderr)
     rows = [
         (feature, row)
         for feature, row in _find_rows(options.packages, options.features)
-        if options.match in f"{row.op} {row.shape}" and (row.small or device == "cuda")
+        if options.match in f"{row.op} {row.shape}" and row.runs_on(device)
     ]
     if not rows or options.rounds < 1:
         sys.exit("there is nothing to run: check --match and --rounds")

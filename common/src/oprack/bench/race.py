@@ -1,7 +1,7 @@
 """Running one row: compare the sides' results, then time them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class Result:
     eager_us: dict[str, float]
     floor_us: float
     flops: int
+    in_mean: bool = True
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # GPU memory that a call adds.
 
     @property
     def times(self) -> dict[str, float]:
@@ -78,10 +80,13 @@ def run_row(wheel: str, row: Row, device: str, rounds: int, copy_rate: float) ->
     sides = {name: side for name, side in race.sides.items() if side is not None}
     sets = input_sets(race, device)
     _check(row, race, sides, sets[0])
-    gpu = {}
+    gpu, peaks = {}, {}
     if device == "cuda":
         timer = timing.queued_timer if race.training else timing.graph_timer
         gpu = timing.medians({name: timer(side, sets) for name, side in sides.items()}, rounds)
+        if race.training:
+            peaks = {name: timing.peak_bytes(side, sets[0]) for name, side in sides.items()}
     eager = {name: timing.eager_timer(side, sets, device) for name, side in sides.items()}
     eager_us = timing.medians(eager, max(rounds // 3, 1))
-    return Result(wheel, row.op, row.shape, gpu, eager_us, race.floor_bytes / copy_rate, race.flops)
+    floor = race.floor_bytes / copy_rate
+    return Result(wheel, row.op, row.shape, gpu, eager_us, floor, race.flops, row.in_mean, peaks)

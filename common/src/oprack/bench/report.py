@@ -8,22 +8,27 @@ RIVALS = {"fbgemm": "FBGEMM", "torch": "PyTorch"}
 
 
 def geometric_means(results: list[Result]) -> dict[str, dict[str, float]]:
-    """Per wheel, the mean ratio against each rival that ran in all of its rows."""
+    """Per wheel, the mean ratio against each rival that ran in all of the rows that count."""
     means: dict[str, dict[str, float]] = {result.wheel: {} for result in results}
     for wheel, by_rival in means.items():
         for rival in RIVALS:
-            ratios = [result.ratio(rival) for result in results if result.wheel == wheel]
-            if all(ratios):
+            ratios = [r.ratio(rival) for r in results if r.wheel == wheel and r.in_mean]
+            if ratios and all(ratios):
                 by_rival[rival] = statistics.geometric_mean(filter(None, ratios))
     return means
 
 
-def _time(microseconds: float | None) -> str:
-    return "-" if microseconds is None else f"{microseconds:.{int(microseconds < 100)}f}"
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.{int(value < 100)}f}"
 
 
 def _ratio(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def _megabytes(peaks: dict[str, int]) -> str:
+    sides = ("oprack", *RIVALS)
+    return " / ".join(_figure(peaks[side] / 1e6 if side in peaks else None) for side in sides)
 
 
 def _cells(result: Result) -> list[str]:
@@ -34,10 +39,10 @@ def _cells(result: Result) -> list[str]:
     rivals = [
         cell
         for rival in RIVALS
-        for cell in (_time(result.times.get(rival)), _ratio(result.ratio(rival)))
+        for cell in (_figure(result.times.get(rival)), _ratio(result.ratio(rival)))
     ]
-    eager = " / ".join(_time(result.eager_us.get(side)) for side in ("oprack", *RIVALS))
-    return [result.op, result.shape, _time(ours), *rivals, share, eager]
+    eager = " / ".join(_figure(result.eager_us.get(side)) for side in ("oprack", *RIVALS))
+    return [result.op, result.shape, _figure(ours), *rivals, share, eager]
 
 
 def tables(results: list[Result]) -> str:
@@ -46,10 +51,16 @@ def tables(results: list[Result]) -> str:
     lines = []
     for wheel, means in geometric_means(results).items():
         rows = [header, *(_cells(result) for result in results if result.wheel == wheel)]
+        if any(peaks := [result.peak_bytes for result in results if result.wheel == wheel]):
+            column = ["Peak MB, same order", *map(_megabytes, peaks)]
+            rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * w if i < 2 else "-" * (w - 1) + ":" for i, w in enumerate(widths)])
         summary = ", ".join(f"{_ratio(mean)} {RIVALS[rival]}" for rival, mean in means.items())
-        lines += [f"### {wheel}", "", f"Geometric mean: {summary}.", ""]
+        counted = {r.op for r in results if r.wheel == wheel and r.in_mean}
+        partial = any(r.wheel == wheel and not r.in_mean for r in results)
+        scope = f" of the {', '.join(sorted(counted))} rows" * (partial and bool(counted))
+        lines += [f"### {wheel}", "", f"Geometric mean{scope}: {summary or 'none'}.", ""]
         for row in rows:
             cells = (
                 c.ljust(w) if i < 2 else c.rjust(w)

@@ -21,7 +21,7 @@ class Race:
         floor_bytes: what must cross device memory: each input once, each output once.
         flops: for compute-bound work.
         tolerance: the largest |theirs - ours| / |ours|, in the 2-norm, of any result.
-        training: the sides run autograd and update state, so they are queued, not captured.
+        training: the sides are modules that keep state, so they are queued, not captured.
     """
 
     inputs: Callable[[], tuple[Any, ...]]
@@ -34,12 +34,24 @@ class Race:
 
 @dataclass
 class Row:
-    """A named workload. `make` takes the device; rows that are not `small` run on a GPU only."""
+    """A named workload.
+
+    Attributes:
+        make: takes the device.
+        small: it runs on the CPU too. Other rows run on a GPU only.
+        cpu_only: it runs on the CPU alone.
+        in_mean: it counts toward the wheel's geometric mean.
+    """
 
     op: str
     shape: str
     make: Callable[[str], Race]
     small: bool = False
+    cpu_only: bool = False
+    in_mean: bool = True
+
+    def runs_on(self, device: str) -> bool:
+        return not self.cpu_only if device == "cuda" else self.small or self.cpu_only
 
 
 def size_of(*tensors: Tensor) -> int:

@@ -56,6 +56,14 @@ def eager_timer(side: Side, sets: InputSets, device: str) -> Timer:
     return lambda: clock(calls)
 
 
+def peak_bytes(side: Side, arguments: tuple[Any, ...]) -> int:
+    """The most GPU memory that one call holds at once, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    side(*arguments)
+    return torch.cuda.max_memory_allocated() - before
+
+
 def medians(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
     """Sample each timer once a round, starting with a different one each time."""
     names = list(timers)
