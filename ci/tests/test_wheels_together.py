@@ -26,7 +26,8 @@ def test_listed_ops_are_the_registered_and_exported_ones():
         if name.startswith("oprack::") and not name.startswith("oprack::_")
     }
     listed = {op: plugin.feature for plugin in core.list_plugins() for op in plugin.ops}
-    assert set(listed) == registered | {"SplitTableBatchedEmbeddingBagsCodegen"}
+    classes = {f"{kind}TableBatchedEmbeddingBagsCodegen" for kind in ("Split", "Dense")}
+    assert set(listed) == registered | classes
     for op, feature in listed.items():
         assert op in modules[feature].__all__
         assert core.get_op(op) is getattr(modules[feature], op)

@@ -1,47 +1,112 @@
-#include <vector>
+#include <cstring>
 
 #include "lookup.h"
-#include "oprack/dispatch.h"
 #include "oprack/parallel.h"
+#include "oprack/simd.h"
+#include "owners_cpu.h"
+#include "rows_cpu.h"
 
 namespace oprack {
 namespace {
 
-template <typename T>
-void pool_bags(const Lookup& p, int64_t first_bag, int64_t last_bag) {
-  std::vector<float> buffer(p.tables.max_width);
-  float* __restrict sum = buffer.data();
-  for (int64_t number = first_bag; number < last_bag; ++number) {
-    const Feature feature = p.tables.features[number / p.batch.size];
+constexpr int64_t kTask = 512;  // Bags or positions.
+
+// One feature's rows, read in the order of the ids.
+class RowReader {
+ public:
+  RowReader(const Lookup& p, const Feature& feature)
+      : p_(p),
+        table_(p.tables.first_row_of(feature)),
+        rows_(feature.rows),
+        bytes_(feature.width * float_bytes(p.tables.dtype)) {}
+
+  // A row that will soon be read, unless the feature ends before it.
+  const char* after(int64_t position) const {
+    const int64_t id = p_.batch.indices[std::min(position + kFetchAhead, p_.batch.lookups - 1)];
+    return table_ + row_for(id, rows_) * bytes_;
+  }
+
+  // Null if the table has no rows.
+  const char* at(int64_t position) const {
+    const IndexView& ids = p_.batch.indices;
+    if (in_range(ids[position], rows_)) [[likely]] {
+      return table_ + ids[position] * bytes_;
+    }
+    p_.audit_id(position, rows_);
+    return rows_ > 0 ? table_ : nullptr;
+  }
+
+ private:
+  const Lookup& p_;
+  const char* table_;
+  int64_t rows_, bytes_;
+};
+
+void pool_bags(const Lookup& p, Range bags, float* sum) {
+  for (int64_t number = bags.begin; number < bags.end; ++number) {
+    const uint32_t slice = p.batch.slice_of(number);
+    const Feature feature = p.tables.features[p.batch.feature_of(slice)];
+    const RowReader rows(p, feature);
     const Bag bag = p.batch.bag(number);
+    if (bag.repaired) p.audit_offsets(number);
     std::fill_n(sum, feature.width, 0.0f);
-    bool faulty = bag.repaired;
-    for (int64_t i = bag.begin; i < bag.end; ++i) {
-      const int64_t id = p.batch.indices[i];
-      faulty |= !in_range(id, feature.rows);
-      if (feature.rows == 0) continue;
-      const float* row =
-          p.weights + feature.first_weight + row_for(id, feature.rows) * feature.width;
-      for (int64_t c = 0; c < feature.width; ++c) sum[c] += row[c];
+    for (int64_t i = bag.begin; i < bag.end;) {
+      Addend addends[kFetchAhead];
+      size_t count = 0;
+      for (; i < bag.end && count < kFetchAhead; ++i) {
+        if (const char* row = rows.at(i))
+          addends[count++] = {row, rows.after(i), p.batch.sample_weight(i)};
+      }
+      add_rows(sum, {addends, count}, p.tables.dtype, feature.width,
+               [](float value) { return value; });
     }
     const float scale = p.batch.scale(bag);
-    T* output = static_cast<T*>(p.output) + number % p.batch.size * p.tables.total_width +
-                feature.first_column;
-    for (int64_t c = 0; c < feature.width; ++c) output[c] = sum[c] * scale;
-    if (faulty) p.audit(number, bag, feature.rows);
+    write_row(p.output_at(p.batch.output_of(number, slice, feature, p.tables.total_width)),
+              p.output_dtype, feature.width, [&](int64_t c) { return sum[c] * scale; });
   }
+}
+
+void gather_rows(const Lookup& p, const Owners& owners, Range positions, float* values) {
+  const int64_t width = p.tables.max_width;
+  std::memset(p.output_at(positions.begin * width), 0,
+              (positions.end - positions.begin) * width * float_bytes(p.output_dtype));
+  owners.each(positions, [&](uint32_t bag, Range range) {
+    const RowReader rows(p, p.tables.features[p.batch.slice_of(bag)]);
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      const char* row = rows.at(i);
+      if (!row) continue;
+      fetch_row(rows.after(i), width * float_bytes(p.tables.dtype));
+      read_row(row, p.tables.dtype, width, [&](int64_t c, float value) { values[c] = value; });
+      write_row(p.output_at(i * width), p.output_dtype, width,
+                [&](int64_t c) { return values[c]; });
+    }
+  });
+}
+
+// Calls `body(range, a row of scratch)` on pieces of [0, count).
+template <typename Body>
+void in_tasks(const Lookup& p, int64_t count, const Body& body) {
+  if (count == 0) return;
+  const int64_t cost = (1 + p.batch.lookups / count) * p.tables.max_width;
+  const int64_t size = clamp(count / 64, 1, kTask);
+  parallel_tasks(ceil_div(count, size), size * cost, [&](int64_t task) {
+    ScratchRow scratch(p.tables.max_width);
+    vectorized(
+        [&] { body(Range{task * size, std::min(count, (task + 1) * size)}, scratch.data()); });
+  });
 }
 
 }  // namespace
 
 void lookup_cpu(const Lookup& p) {
-  *p.snapshot = *p.hyperparameters;
-  if (p.batch.bags == 0) return;
-  const int64_t cost = (1 + p.batch.lookups / p.batch.bags) * p.tables.max_width;
-  dispatch_float(p.output_dtype, [&]<typename T>() {
-    parallel_ranges(p.batch.bags, cost,
-                    [&](int64_t begin, int64_t end) { pool_bags<T>(p, begin, end); });
-  });
+  p.start.run();
+  if (p.batch.pooling != Pooling::kNone) {
+    return in_tasks(p, p.batch.bags, [&](Range bags, float* sum) { pool_bags(p, bags, sum); });
+  }
+  for (int64_t bag = 0; bag < p.batch.bags; ++bag) p.audit_offsets(bag);
+  const Owners owners(p.batch);
+  in_tasks(p, p.batch.lookups,
+           [&](Range positions, float* values) { gather_rows(p, owners, positions, values); });
 }
 
 }  // namespace oprack

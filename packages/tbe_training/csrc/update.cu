@@ -1,205 +1,213 @@
-// The sorted lookups are cut into equal tiles, one per block, and each tile into equal chunks, one
-// per group of lanes, so a hot row costs the same per lookup as a cold one. A row's run of lookups
-// belongs to the chunk where it starts. That chunk adds the later parts in order: those of its
-// own tile through shared memory, and those of later tiles in a second kernel.
-#include "oprack/launch.cuh"
-#include "row_sum.cuh"
-#include "sorted_lookups.h"
+// The update's kernels that stream a row through a whole block, which works for any width: the
+// tiles of wide rows, and the runs that span several tiles.
+#include "update_work.cuh"
 
 namespace oprack {
 namespace {
 
-constexpr int kTile = 256;
+// Each pass over the row reads it again, and asks `gradient(column)` again.
+template <int kWidth, typename Optimizer, typename Gradient>
+struct StreamedRow {
+  const Update& p;
+  const Hyperparameters& h;
+  const Target target;
+  const int width;
+  const Gradient& gradient;
 
-struct alignas(16) Entry {
-  const float* gradient;
-  float scale;
-  short columns;   // Of this slab; 0 for a lookup that trains nothing.
-  bool ends_run;   // The next lookup has another row.
-  bool inherited;  // The run started before this chunk.
+  template <typename Body>
+  __device__ __forceinline__ void each(const Body& body) const {
+    for (int column = threadIdx.x * kWidth; column < width; column += blockDim.x * kWidth) {
+      Columns<kWidth, Optimizer> columns;
+      columns.load(target, column, p.tables.dtype);
+      const Floats<kWidth> sum = gradient(column);
+      columns.weights.unpack(p.tables.dtype);
+      body(column, columns, sum);
+    }
+  }
+
+  template <typename Term>
+  __device__ __forceinline__ float sum(const Term& term) const {
+    __shared__ float warp_sums[kUpdateThreads / kWarp];
+    float total = 0;
+    each([&](int, const auto& columns, const auto& sum) { total += columns.sum(sum, term); });
+    total = sum_groups(total, kWarp);
+    __syncthreads();
+    if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = total;
+    __syncthreads();
+    total = 0;
+    for (int warp = 0; warp < blockDim.x / kWarp; ++warp) total += warp_sums[warp];
+    return total;
+  }
+  template <typename Term>
+  __device__ __forceinline__ float mean(const Term& term) const {
+    return sum(term) * target.inverse_width;
+  }
+  template <typename Change>
+  __device__ __forceinline__ void update(const Change& change) const {
+    each([&](int column, auto& columns, const auto& sum) {
+      columns.update(h, target, column, p.tables.dtype, Noises<kWidth>::from(column), sum, change);
+    });
+  }
 };
 
-template <typename Part>
-__device__ __forceinline__ int slab_columns(const Feature& feature, Slab slab) {
-  return clamp(feature.width - slab.first_column, 0, Part::kColumns);
+template <int kWidth, typename Optimizer, typename Gradient>
+__device__ __forceinline__ void step_row(const Update& p, const Hyperparameters& h,
+                                         const Target& target, int width,
+                                         const Gradient& gradient) {
+  StreamedRow<kWidth, Optimizer, Gradient> row{p, h, target, width, gradient};
+  // A policy with row state sums over the block first, so all have read it before it changes.
+  float* state = target.row_state<Optimizer>();
+  const float stepped = Optimizer::step(h, row, Optimizer::kHasRowState ? *state : 0);
+  if (Optimizer::kHasRowState && threadIdx.x == 0) *state = stepped;
 }
 
-__device__ __forceinline__ RowTarget target_of(const Update& p, const Feature& feature, int64_t row,
-                                               Slab slab) {
-  return {p.weights_of(feature, row) + slab.first_column, row, static_cast<int>(feature.width)};
-}
-
-// Each tile can leave two partial sums: that of a run that it inherited, and that of a run that
-// it starts but does not end.
-template <typename Part>
-__device__ __forceinline__ float* partial(float* partials, int64_t tile, bool inherited) {
-  return partials + (2 * tile + inherited) * Part::kColumns;
-}
-
-template <typename Part, typename Optimizer>
-__global__ void __launch_bounds__(kTile, Part::kSlots == 1 ? 4 : 3)
-    update_tiles_kernel(Update p, SortedLookups sorted, Slab slab, float* partials) {
-  constexpr int kChunk = Part::kLanes;
-  constexpr int kGroups = kTile / kChunk;
-  constexpr int kDepth = 4 / Part::kSlots;  // Lookups whose loads are in flight together.
-  __shared__ Entry entries[kTile];
-  __shared__ RowTarget targets[kTile];
-  __shared__ alignas(16) float inherited_sums[kGroups][Part::kColumns];
+// A tile is one chunk here.
+template <int kWidth, typename Optimizer>
+__global__ void __launch_bounds__(kUpdateThreads, 4)
+    streamed_tiles_kernel(const __grid_constant__ UpdateWork p) {
+  constexpr int kDepth = 4;
+  __shared__ Visit visits[kMostStreamedTile];
+  __shared__ Target targets[kMostStreamedTile];
+  __shared__ RunFlags flags[kMostStreamedTile];
   enter_kernel();
-
-  // Each thread prepares one lookup for its group.
-  const int group = threadIdx.x / kChunk;
-  {
-    const int64_t position = global_thread();
-    const int64_t row = sorted.row(position);
-    const int64_t next_row = sorted.row(position + 1);
-    const int64_t row_before_chunk = sorted.row(position - threadIdx.x % kChunk - 1);
-    const uint32_t bag = position < sorted.count ? sorted.bags[position] : 0;
-    Entry entry{};
-    RowTarget target{nullptr, -1, 0};
-    if (row != sorted.total_rows) {
-      const Feature& feature = p.feature_of(bag);
-      entry = {p.gradient_of(bag) + slab.first_column, p.scale_of(bag),
-               static_cast<short>(slab_columns<Part>(feature, slab)), next_row != row,
-               row_before_chunk == row};
-      target = target_of(p, feature, row, slab);
-    }
-    entries[threadIdx.x] = entry;
-    targets[threadIdx.x] = target;
+  const Hyperparameters h = *p.hyperparameters;
+  if (const int i = threadIdx.x; i < p.plan.tile) {
+    flags[i] = p.prepare<kWidth, Optimizer>(int64_t{blockIdx.x} * p.plan.tile + i, p.tables.dtype,
+                                            h, visits[i], targets[i]);
   }
-  const Hyperparameters hyper = *p.hyperparameters;
-  __syncwarp();
+  if (!__syncthreads_or(threadIdx.x < p.plan.tile && flags[threadIdx.x].trains)) return;
 
-  Part sum;
-  const int last = (group + 1) * kChunk - 1;
+  for (int begin = 0, last = 0; last < p.plan.tile; ++last) {
+    if (!flags[last].ends && last + 1 < p.plan.tile) continue;
+    const auto gradient = [&](int column) {
+      Floats<kWidth> sum;
 #pragma unroll 1
-  for (int first = group * kChunk; first <= last; first += kDepth) {
-    Part gradients[kDepth];
-    LoadedRow<Part, Optimizer> rows[kDepth];
+      for (int first = begin; first <= last; first += kDepth) {
+        Floats<kWidth> parts[kDepth];  // Loads past the run repeat its last.
+        load_gradients(parts, p.grad_dtype, h, [&](int i) {
+          return RowColumn{visits[min(first + i, last)].gradient, column};
+        });
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      const Entry entry = entries[first + i];
-      if (entry.ends_run && !entry.inherited) rows[i].load(p, targets[first + i], entry.columns);
-      gradients[i] = Part::load(entry.gradient, entry.columns);
-    }
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      const Entry& entry = entries[first + i];
-      sum.add(gradients[i], entry.scale);
-      if (!entry.ends_run) continue;
-      if (entry.inherited) {
-        sum.store(inherited_sums[group]);
-      } else {
-        rows[i].step(p, hyper, slab, targets[first + i], entry.columns, sum);
+        for (int i = 0; i < kDepth; ++i) {
+          if (first + i <= last) sum.add(parts[i], visits[first + i].scale);
+        }
       }
-      sum = {};
+      return sum;
+    };
+    const int width = visits[last].last_column + kWidth;
+    if (!flags[begin].starts || !flags[last].ends) {
+      for (int c = threadIdx.x * kWidth; c < width; c += blockDim.x * kWidth) {
+        gradient(c).store(p.partial(blockIdx.x, !flags[begin].starts), c, DType::kFloat32);
+      }
+    } else if (flags[last].trains) {
+      step_row<kWidth, Optimizer>(p, h, targets[last], width, gradient);
     }
-  }
-  const auto passes_through = [&](int g) {
-    const Entry& entry = entries[(g + 1) * kChunk - 1];
-    return entry.inherited && !entry.ends_run;
-  };
-  if (passes_through(group)) sum.store(inherited_sums[group]);
-  __syncthreads();
-
-  // Adds the inherited parts from chunk `g` on; says whether the run ends in this tile.
-  const auto add_rest_of_run = [&](int g) {
-    for (; g < kGroups; ++g) {
-      sum.add(Part::load(inherited_sums[g]));
-      if (!passes_through(g)) return true;
-    }
-    return false;
-  };
-  const Entry tail = entries[last];
-  if (targets[last].row >= 0 && !tail.ends_run && !tail.inherited) {
-    if (add_rest_of_run(group + 1)) {
-      LoadedRow<Part, Optimizer> row;
-      row.load(p, targets[last], tail.columns);
-      row.step(p, hyper, slab, targets[last], tail.columns, sum);
-    } else {
-      sum.store(partial<Part>(partials, blockIdx.x, false));
-    }
-  }
-  if (group == 0 && entries[0].inherited) {
-    sum = {};
-    add_rest_of_run(0);
-    sum.store(partial<Part>(partials, blockIdx.x, true));
+    begin = last + 1;
   }
 }
 
-// One group per tile, for the run that the tile starts but does not end, if it has one.
-template <typename Part, typename Optimizer>
-__global__ void __launch_bounds__(kTile, 2)
-    update_long_runs_kernel(Update p, SortedLookups sorted, Slab slab, float* partials) {
-  constexpr int kDepth = 16 / Part::kSlots;
+// A hot row spans hundreds of tiles. Wherever kFold aligned tiles all inherit one run, this adds
+// their partial sums into that of the first.
+constexpr int kFold = 16;
+
+template <int kWidth>
+__global__ void fold_partials_kernel(const __grid_constant__ UpdateWork p) {
   enter_kernel();
-  const int64_t tile = global_thread() / Part::kLanes;
-  const int64_t last = (tile + 1) * kTile - 1;
-  const int64_t row = sorted.row(last), next_row = sorted.row(last + 1);
-  const int64_t row_before_tile = sorted.row(last - kTile);
-  if (row == sorted.total_rows || next_row != row || row_before_tile == row) return;
-
-  const Feature& feature = p.feature_of(sorted.bags[last]);
-  const RowTarget target = target_of(p, feature, row, slab);
-  const int columns = slab_columns<Part>(feature, slab);
-  LoadedRow<Part, Optimizer> loaded;
-  loaded.load(p, target, columns);
-  Part sum = Part::load(partial<Part>(partials, tile, false));
-  // Tiles tile + 1 to `reach` inherit the run. Most runs are short, so gallop, then bisect.
-  const auto inherits = [&](int64_t later) { return sorted.row(later * kTile) == row; };
-  int64_t reach = tile + 1, stride = 1;
-  for (; inherits(reach + stride); stride *= 4) reach += stride;
-  while ((stride /= 2) > 0) reach += inherits(reach + stride) ? stride : 0;
-  for (int64_t next = tile + 1; next <= reach; next += kDepth) {
-    Part parts[kDepth];  // Loads past the run repeat its last, which keeps all free of branches.
+  const int64_t tile = int64_t{blockIdx.x + 1} * kFold;
+  const int64_t row = p.grouped.row(tile * p.plan.tile - 1);
+  if (p.grouped.row((tile + kFold - 1) * p.plan.tile) != row || row == p.grouped.total_rows) return;
+  // Columns past this row's width hold nothing, and are never used.
+  for (int c = threadIdx.x * kWidth; c < p.widest(); c += blockDim.x * kWidth) {
+    Floats<kWidth> parts[kFold];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      parts[i] = Part::load(partial<Part>(partials, min(next + i, reach), true));
-    }
+    for (int i = 0; i < kFold; ++i) parts[i].load(p.partial(tile + i, true), c, DType::kFloat32);
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (next + i <= reach) sum.add(parts[i]);
-    }
+    for (int i = 1; i < kFold; ++i) parts[0].add(parts[i]);
+    parts[0].store(p.partial(tile, true), c, DType::kFloat32);
   }
-  loaded.step(p, *p.hyperparameters, slab, target, columns, sum);
 }
 
-template <typename Part, typename Optimizer>
-void update_slabs(const Gpu& gpu, const Update& p, const SortedLookups& sorted, int64_t slabs) {
-  const int64_t tiles = ceil_div(sorted.count, kTile);
-  float* partials = gpu.allocate<float>(2 * tiles * Part::kColumns);
-  const auto sweep = [&](bool measure, bool step) {
-    for (int i = 0; i < slabs; ++i) {
-      const Slab slab{i * Part::kColumns, measure, step};
-      launch(gpu, update_tiles_kernel<Part, Optimizer>, tiles, kTile, p, sorted, slab, partials);
-      launch(gpu, update_long_runs_kernel<Part, Optimizer>,
-             ceil_div((tiles - 1) * Part::kLanes, kTile), kTile, p, sorted, slab, partials);
-    }
+// A block per tile, for the run that the tile starts but does not end, if it has one.
+template <int kWidth, typename Optimizer>
+__global__ void __launch_bounds__(kUpdateThreads, 4)
+    long_runs_kernel(const __grid_constant__ UpdateWork p, bool folded) {
+  constexpr int kDepth = 8;
+  enter_kernel();
+  const int64_t tile = blockIdx.x, last = (tile + 1) * p.plan.tile - 1;
+  const auto row_at_start_of = [&](int64_t later) { return p.grouped.row(later * p.plan.tile); };
+  const int64_t row = p.grouped.row(last), row_before_tile = p.grouped.row(last - p.plan.tile);
+  const int64_t next_row = row_at_start_of(tile + 1);
+  if (row == p.grouped.total_rows || row == row_before_tile || row != next_row) return;
+  const uint32_t bag = p.grouped.bag_of(p.grouped.tag(last));
+  const Hyperparameters h = *p.hyperparameters;
+
+  // The last tile that inherits the run. Most runs are short, so the stride starts at 1.
+  int64_t reach = tile + 1;
+  const auto advance = [&](int stride) {
+    const int64_t later = reach + (1 + threadIdx.x % kWarp) * stride;
+    const int heirs = __popc(__ballot_sync(~0u, row_at_start_of(later) == row));
+    reach += heirs * stride;
+    return heirs == kWarp;
   };
-  const bool measure_first = Optimizer::kHasState && slabs > 1;
-  if (measure_first) sweep(true, false);
-  sweep(!measure_first, true);
+  const Feature feature = p.tables.features[p.batch.feature_of(p.batch.slice_of(bag))];
+  if (!p.widths.holds(feature.width)) return;
+  if (advance(1)) {
+    while (advance(kWarp)) continue;
+    advance(1);
+  }
+  // Each thread reads back only the columns that it has summed.
+  const auto gradient = [&](int column) {
+    Floats<kWidth> sum;
+    sum.load(p.partial(tile, false), column, DType::kFloat32);
+    return sum;
+  };
+  for (int column = threadIdx.x * kWidth; column < feature.width; column += blockDim.x * kWidth) {
+    Floats<kWidth> sum = gradient(column);
+    for (int64_t next = tile + 1; next <= reach;) {
+      Floats<kWidth> parts[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        if (next <= reach) parts[i].load(p.partial(next, true), column, DType::kFloat32);
+        next += folded && next % kFold == 0 && next + kFold - 1 <= reach ? kFold : 1;
+      }
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) sum.add(parts[i]);
+    }
+    sum.store(p.partial(tile, false), column, DType::kFloat32);
+  }
+  step_row<kWidth, Optimizer>(p, h, p.target_of<Optimizer>(feature, row, p.tables.dtype, h),
+                              feature.width, gradient);
+}
+
+void launch_sweep(const Gpu& gpu, const Update& update, const GroupedLookups& grouped,
+                  Range widths) {
+  const int64_t width = widths.end - 1;
+  const UpdatePlan plan = plan_update(width, update.vectorizable(), grouped.count);
+  const int64_t tiles = ceil_div(grouped.count, plan.tile);
+  const UpdateWork p{update, grouped, widths, plan, gpu.allocate<float>(2 * tiles * width)};
+  if (plan.slots > 0) launch_held_tiles(gpu, p, tiles);
+  dispatch_optimizer(p.optimizer, [&]<typename Optimizer>() {
+    dispatch_vector<float>(p.vectorizable(), [&]<int kWidth>() {
+      if (plan.slots == 0) {
+        launch(gpu, streamed_tiles_kernel<kWidth, Optimizer>, tiles, plan.lanes, p);
+      }
+      const int threads = power_of_two_within(width / kWidth, kWarp, kUpdateThreads);
+      const bool folds = tiles > 32 * kFold;  // Otherwise the launch costs more than it can save.
+      if (folds) launch(gpu, fold_partials_kernel<kWidth>, tiles / kFold - 1, threads, p);
+      launch(gpu, long_runs_kernel<kWidth, Optimizer>, tiles - 1, threads, p, folds);
+    });
+  });
 }
 
 }  // namespace
 
-void launch_update(const Gpu& gpu, const Update& p) {
-  const SortedLookups sorted = sort_lookups(gpu, p);
-  const bool vectorized = p.tables.quad_aligned && p.grad.vectorizable<float>();
-  const UpdatePlan plan = plan_update(p.tables.max_width, vectorized);
-  dispatch_optimizer(p.optimizer, [&]<typename Optimizer>() {
-    if (!vectorized) {
-      update_slabs<RowPart<1, kWarp, 4>, Optimizer>(gpu, p, sorted, plan.slabs);
-    } else if (plan.slots > 1) {
-      dispatch_int<2, 4>(plan.slots, [&]<int kSlots>() {
-        update_slabs<RowPart<4, kWarp, kSlots>, Optimizer>(gpu, p, sorted, plan.slabs);
-      });
-    } else {
-      dispatch_int<4, 8, 16, 32>(plan.lanes, [&]<int kLanes>() {
-        update_slabs<RowPart<4, kLanes, 1>, Optimizer>(gpu, p, sorted, plan.slabs);
-      });
-    }
-  });
+void launch_update(const Gpu& gpu, const Update& update, const GroupedLookups& grouped,
+                   const std::vector<int64_t>& rising_widths) {
+  Range widths{};
+  for (const int64_t widest : plan_sweeps(rising_widths, update.vectorizable())) {
+    widths = {widths.end, widest + 1};
+    launch_sweep(gpu, update, grouped, widths);
+  }
 }
 
 }  // namespace oprack

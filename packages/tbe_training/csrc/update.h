@@ -1,59 +1,96 @@
-// The fused backward: sum each row's gradients in the order of its lookups, then update it once.
+// The fused backward: sum each row's gradients in a fixed order, then update the row once.
 #pragma once
 
-#include "batch.h"
-#include "oprack/gpu.h"
+#include <vector>
+
+#include "backward.h"
+#include "grouping.h"
+#include "lanes.h"
 #include "optimizers.h"
+#include "rounding.h"
 
 namespace oprack {
 
-struct Update {
-  Tables tables;
-  Batch batch;
-  Matrix grad;  // fp32 [batch.size, tables.total_width]
-  float* weights;
-  float* state;  // One value per row, if the optimizer has state.
-  int64_t total_rows;
-  const Hyperparameters* hyperparameters;
-  OptimizerKind optimizer;
+// Where a row and its state lie.
+struct alignas(16) Target {
+  char* weights;
+  char *first, *second;  // "momentum1" and "momentum2": a float for the row, or one per column.
+  uint32_t noise;
+  float inverse_width;
 
-  // The row, counted over all tables, that a lookup trains: `total_rows` if none.
-  OPRACK_HOST_DEVICE int64_t row_of(int64_t position, int64_t bag) const {
-    if (bag < 0) return total_rows;
-    const Feature& feature = feature_of(bag);
-    if (feature.rows == 0) return total_rows;
-    return feature.first_row + row_for(batch.indices[position], feature.rows);
-  }
-  OPRACK_HOST_DEVICE const Feature& feature_of(uint32_t bag) const {
-    return tables.features[bag / static_cast<uint32_t>(batch.size)];
-  }
-  OPRACK_HOST_DEVICE const float* gradient_of(uint32_t bag) const {
-    return grad.row<float>(bag % static_cast<uint32_t>(batch.size)) + feature_of(bag).first_column;
-  }
-  OPRACK_HOST_DEVICE float scale_of(uint32_t bag) const {
-    return batch.mean ? batch.scale(batch.bag(bag)) : 1.0f;
-  }
-  OPRACK_HOST_DEVICE float* weights_of(const Feature& feature, int64_t row) const {
-    return weights + feature.first_weight + (row - feature.first_row) * feature.width;
+  template <typename Optimizer>
+  OPRACK_HOST_DEVICE float* row_state() const {
+    return reinterpret_cast<float*>(Optimizer::kFirst == State::kPerRow ? first : second);
   }
 };
 
-// `lanes` threads hold a row, `slots` vectors each. A wider row is taken in several slabs.
+struct Update : Backward {
+  int optimizer;
+  Store first, second;
+
+  bool vectorizable() const {
+    return tables.width_divisor % 4 == 0 && first.aligned() && second.aligned();
+  }
+
+  template <typename Optimizer>
+  OPRACK_HOST_DEVICE Target target_of(const Feature& feature, int64_t row, DType dtype,
+                                      const Hyperparameters& h) const {
+    const int64_t at = feature.first_weight + (row - feature.first_row) * feature.width;
+    const auto locate = [&](const Store& store, State kind) {
+      return kind == State::kNone     ? nullptr
+             : kind == State::kPerRow ? store.near + row * sizeof(float)
+                                      : store.at(at);
+    };
+    return {tables.weights.at(at, dtype), locate(first, Optimizer::kFirst),
+            locate(second, Optimizer::kSecond),
+            dtype == DType::kFloat32 ? 0 : row_noise(h.noise(), row),
+            quotient(1, static_cast<int>(feature.width))};
+  }
+};
+
+// On the GPU, `lanes` threads hold a row in registers, `slots` vectors each, and take a chunk of
+// `chunk` lookups. With 0 slots a row is too wide for that, and a block of `lanes` streams it.
 struct UpdatePlan {
-  int lanes, slots;
-  int64_t slabs;
+  int lanes, slots, chunk, tile;
 };
 
-inline UpdatePlan plan_update(int64_t max_width, bool vectorized) {
-  constexpr int kMaxSlots = 4;
-  if (!vectorized) return {kWarp, kMaxSlots, ceil_div(max_width, kWarp * kMaxSlots)};
-  const int64_t vectors = max_width / 4;
-  const int slots = power_of_two_within(ceil_div(vectors, kWarp), 1, kMaxSlots);
-  const int lanes = power_of_two_within(vectors, 4, kWarp);
-  return {lanes, slots, ceil_div(vectors, lanes * slots)};
+inline constexpr int kUpdateThreads = 256;
+inline constexpr int kMostTile = 512, kMostStreamedTile = 128;
+
+inline UpdatePlan plan_update(int64_t max_width, bool vectorized, int64_t lookups) {
+  constexpr int kMostSlots = 4, kLeastChunk = 4;
+  constexpr int64_t kEnoughTiles = 2048;  // Four waves of an H100.
+  const int64_t vectors = vectorized ? max_width / 4 : max_width;
+  const int64_t even_tile = lookups / kEnoughTiles;
+  if (vectors > kWarp * kMostSlots) {
+    const int chunk = power_of_two_within(even_tile / 4, kLeastChunk, kMostStreamedTile);
+    return {power_of_two_within(vectors / 2, 128, kUpdateThreads), 0, chunk, chunk};
+  }
+  const int slots =
+      vectorized ? power_of_two_within(ceil_div(vectors, kWarp), 1, kMostSlots) : kMostSlots;
+  const int lanes = RowLanes(ceil_div(vectors, slots)).lanes, groups = kUpdateThreads / lanes;
+  const int most = std::min(kMostTile / groups, kWarp);  // A chunk's flags fit one word.
+  const int chunk = power_of_two_within(even_tile / groups, kLeastChunk, most);
+  return {lanes, slots, chunk, chunk * groups};
 }
 
-void update_cpu(const Update& update);
-void launch_update(const Gpu& gpu, const Update& update);
+// A narrow row would idle most lanes of a kernel for wide ones. So tables of unlike widths are
+// swept in turn, by kernels that skip the other rows. Returns the widest of each sweep.
+inline std::vector<int64_t> plan_sweeps(const std::vector<int64_t>& rising_widths,
+                                        bool vectorized) {
+  const auto kind = [&](int64_t width) {
+    return std::min(plan_update(width, vectorized, 0).slots, 2);
+  };
+  std::vector<int64_t> widest;
+  for (const int64_t width : rising_widths) {
+    if (!widest.empty() && kind(widest.back()) == kind(width)) widest.pop_back();
+    widest.push_back(width);
+  }
+  return widest;
+}
+
+void update_cpu(const Update& update, const GroupedLookups& grouped);
+void launch_update(const Gpu& gpu, const Update& update, const GroupedLookups& grouped,
+                   const std::vector<int64_t>& rising_widths);
 
 }  // namespace oprack

@@ -1,64 +1,182 @@
-#include <numeric>
-#include <vector>
-
 #include "oprack/parallel.h"
+#include "oprack/simd.h"
+#include "rows_cpu.h"
 #include "update.h"
 
 namespace oprack {
 namespace {
 
-struct Visit {
-  int64_t row;
-  uint32_t bag;
+constexpr int64_t kTask = 4096;  // Lookups.
+
+template <typename Optimizer>
+struct HostRow {
+  int64_t width;
+  const float* gradient;
+  float *weights, *first, *second;
+
+  Element at(int64_t c) const {
+    return {gradient[c], weights[c], Optimizer::kHasFirst ? first[c] : 0,
+            Optimizer::kHasSecond ? second[c] : 0};
+  }
+  template <typename Term>
+  float sum(const Term& term) const {
+    return sum_row(width, [&](int64_t c) { return term(at(c)); });
+  }
+  template <typename Term>
+  float mean(const Term& term) const {
+    return sum(term) / width;
+  }
+  template <typename Change>
+  void update(const Change& change) {
+#pragma GCC ivdep
+    for (int64_t c = 0; c < width; ++c) {
+      Element e = at(c);
+      change(e);
+      weights[c] = e.weight;
+      if constexpr (Optimizer::kHasFirst) first[c] = e.first;
+      if constexpr (Optimizer::kHasSecond) second[c] = e.second;
+    }
+  }
 };
 
-// Sums and applies the runs of `visits`, which are sorted by row.
-template <typename Optimizer>
-void update_rows(const Update& p, const Visit* visit, const Visit* end) {
-  std::vector<float> buffer(p.tables.max_width);
-  float* __restrict sum = buffer.data();
-  while (visit != end && visit->row != p.total_rows) {
-    const int64_t row = visit->row;
-    const Feature feature = p.feature_of(visit->bag);
-    std::fill_n(sum, feature.width, 0.0f);
-    for (; visit != end && visit->row == row; ++visit) {
-      const float* gradient = p.gradient_of(visit->bag);
-      const float scale = p.scale_of(visit->bag);
-      for (int64_t c = 0; c < feature.width; ++c) sum[c] += gradient[c] * scale;
+// Lookups of one row that are added in one go.
+struct Stretch {
+  int end;
+  bool ends_run;
+  int64_t width;  // 0 if they train nothing.
+  Target target;
+};
+
+// Up to kSize grouped lookups, worked out ahead so that their rows can be fetched in time.
+struct Worklist {
+  static constexpr int kSize = 512;
+  Addend addends[kSize];
+  Stretch stretches[kSize];
+  int stretch_count;
+
+  template <typename Optimizer>
+  void fill(const Update& p, const GroupedLookups grouped, int64_t first, int count) {
+    const bool plain = p.batch.pooling == Pooling::kSum && !p.batch.slices && !grouped.bags;
+    const int64_t stride = p.grad_stride * float_bytes(p.grad_dtype);
+    // The lookups of one feature stay together, so most need no search for theirs.
+    Range known_bags{};
+    Source known{0, p.grad, 1};
+    stretch_count = 0;
+    int64_t row = grouped.row(first);
+    for (int i = 0; i < count; ++i) {
+      const uint32_t tag = grouped.tag(first + i);
+      if (known_bags.holds(tag)) {
+        addends[i] = {known.gradient + (tag - known_bags.begin) * stride, p.grad, 1};
+      } else if (row != grouped.total_rows) {
+        known = p.source_of(grouped.bag_of(tag), tag);
+        addends[i] = {known.gradient, p.grad, known.scale * p.batch.sample_weight(tag)};
+        if (plain) {
+          known_bags = {p.batch.first_bag(known.feature), p.batch.first_bag(known.feature + 1)};
+          known.gradient -= (tag - known_bags.begin) * stride;
+        }
+      } else {
+        addends[i] = {p.grad, p.grad, 0};
+      }
+      if (i >= kFetchAhead) addends[i - kFetchAhead].later = addends[i].row;
+
+      const int64_t next_row = grouped.row(first + i + 1);
+      if (next_row == row && i + 1 < count) continue;
+      Stretch& stretch = stretches[stretch_count++] = {i + 1, next_row != row};
+      if (row != grouped.total_rows) {
+        const Feature& feature = p.tables.features[known.feature];
+        stretch.width = feature.width;
+        stretch.target = p.target_of<Optimizer>(feature, row, p.tables.dtype, *p.hyperparameters);
+      }
+      row = next_row;
     }
-    float state = 0;
-    if constexpr (Optimizer::kHasState) {
-      const float squares = std::inner_product(sum, sum + feature.width, sum, 0.0f);
-      state = p.state[row] = Optimizer::advance(p.state[row], squares / feature.width);
-    }
-    const float step_size = Optimizer::step_size(*p.hyperparameters, state);
-    float* weights = p.weights_of(feature, row);
-    for (int64_t c = 0; c < feature.width; ++c) weights[c] -= step_size * sum[c];
   }
-}
+};
+
+// Updates the rows whose runs start in one range of the grouped lookups.
+template <typename Optimizer>
+class RowUpdater {
+ public:
+  RowUpdater(const Update& p, float* zeros, float* widened)
+      : p_(p), h_(*p.hyperparameters), sum_(zeros), widened_(widened) {}
+
+  void run(const GroupedLookups& grouped, Range range) {
+    constexpr int kRowsAhead = 6;
+    while (range.begin < range.end && !grouped.starts_row(range.begin)) ++range.begin;
+    if (range.begin == range.end) return;
+    while (range.end < grouped.count && !grouped.starts_row(range.end)) ++range.end;
+    Worklist list;
+    for (int64_t first = range.begin; first < range.end; first += Worklist::kSize) {
+      list.fill<Optimizer>(p_, grouped, first,
+                           std::min<int64_t>(Worklist::kSize, range.end - first));
+      for (int i = -kRowsAhead, begin = 0; i < list.stretch_count; ++i) {
+        if (i + kRowsAhead < list.stretch_count) fetch(list.stretches[i + kRowsAhead]);
+        if (i < 0) continue;
+        const Stretch& stretch = list.stretches[i];
+        add({list.addends + begin, list.addends + stretch.end}, stretch.width);
+        begin = stretch.end;
+        if (!stretch.ends_run || stretch.width == 0) continue;
+        step(stretch.target, stretch.width);
+        std::fill_n(sum_, stretch.width, 0.0f);
+      }
+    }
+  }
+
+ private:
+  void fetch(const Stretch& stretch) const {
+    const Target& target = stretch.target;
+    const int64_t state_bytes = stretch.width * sizeof(float);
+    fetch_row(target.weights, stretch.width * float_bytes(p_.tables.dtype));
+    if (target.first) fetch_row(target.first, Optimizer::kHasFirst ? state_bytes : 1);
+    if (target.second) fetch_row(target.second, Optimizer::kHasSecond ? state_bytes : 1);
+  }
+
+  void add(std::span<const Addend> addends, int64_t width) {
+    if (const Hyperparameters h = h_; h.clips) {
+      add_rows(sum_, addends, p_.grad_dtype, width, [&](float g) { return h.clipped(g); });
+    } else {
+      add_rows(sum_, addends, p_.grad_dtype, width, [](float g) { return g; });
+    }
+  }
+
+  void step(const Target& target, int64_t width) {
+    const Hyperparameters h = h_;
+    const DType dtype = p_.tables.dtype;
+    float* weights = dtype == DType::kFloat32 ? reinterpret_cast<float*>(target.weights) : widened_;
+    if (dtype != DType::kFloat32) {
+      read_row(target.weights, dtype, width, [&](int64_t c, float value) { weights[c] = value; });
+    }
+    HostRow<Optimizer> row{width, sum_, weights, reinterpret_cast<float*>(target.first),
+                           reinterpret_cast<float*>(target.second)};
+    float unused = 0;
+    float& state = Optimizer::kHasRowState ? *target.row_state<Optimizer>() : unused;
+    state = Optimizer::step(h, row, state);
+    if (dtype == DType::kFloat32) return;
+
+    const auto dither_row = [&, noise = target.noise]<DType kDtype>() {
+      for (int c = 0; c < width; ++c)
+        weights[c] = dither<kDtype>(weights[c], noise * column_noise(c));
+    };
+    if (h.dithers && dtype == DType::kFloat16) dither_row.template operator()<DType::kFloat16>();
+    if (h.dithers && dtype == DType::kBFloat16) dither_row.template operator()<DType::kBFloat16>();
+    write_row(target.weights, dtype, width, [&](int64_t c) { return weights[c]; });
+  }
+
+  const Update p_;
+  const Hyperparameters h_;
+  float *sum_, *widened_;
+};
 
 }  // namespace
 
-// Rows are dealt into buckets by their low bits; each bucket is then sorted and applied alone.
-void update_cpu(const Update& p) {
-  constexpr int64_t kBuckets = 256;
-  const int64_t count = p.batch.lookups;
-  std::vector<Visit> visits(count), dealt(count);
-  parallel_each(count, 16, [&](int64_t position) {
-    const int64_t bag = p.batch.bag_of(position);
-    visits[position] = {p.row_of(position, bag), static_cast<uint32_t>(bag)};
-  });
-  std::vector<int64_t> starts(kBuckets + 2);  // Shifted by one place as `dealt` is filled.
-  for (const Visit& visit : visits) ++starts[visit.row % kBuckets + 2];
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for (const Visit& visit : visits) dealt[starts[visit.row % kBuckets + 1]++] = visit;
-
+void update_cpu(const Update& p, const GroupedLookups& grouped) {
+  const int64_t size = clamp(grouped.count / 64, 2 * kFetchAhead, kTask);
   dispatch_optimizer(p.optimizer, [&]<typename Optimizer>() {
-    parallel_each(kBuckets, count * p.tables.max_width / kBuckets, [&](int64_t bucket) {
-      Visit* begin = dealt.data() + starts[bucket];
-      Visit* end = dealt.data() + starts[bucket + 1];
-      std::ranges::stable_sort(begin, end, {}, &Visit::row);
-      update_rows<Optimizer>(p, begin, end);
+    parallel_tasks(ceil_div(grouped.count, size), size * p.tables.max_width, [&](int64_t task) {
+      ScratchRow sum(p.tables.max_width), widened(p.tables.max_width);
+      vectorized([&] {
+        RowUpdater<Optimizer>(p, sum.data(), widened.data())
+            .run(grouped, {task * size, std::min(grouped.count, (task + 1) * size)});
+      });
     });
   });
 }

@@ -1,18 +1,20 @@
 """Bad ids and offsets, in each bounds mode."""
 
 import contextlib
+import copy
 import warnings
 
 import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
-from tbe_twin import SGD, Twin, assert_close, build
+from tbe_twin import ADAM, SGD, Twin, assert_close, build, name_of
 
-from oprack.tbe_training import BoundsCheckMode, check_errors
+from oprack.tbe_training import BoundsCheckMode, PoolingMode, SparseType, check_errors
 from oprack.testing import assert_same_bits, to_device
 
-SHAPES = [(5, 4), (3, 8)]
+SHAPES = [(5, 8), (3, 8)]
+POOLINGS = pytest.mark.parametrize("pooling", [PoolingMode.SUM, PoolingMode.NONE], ids=name_of)
 GOOD = ([1, 2, 4, 0, 2], [0, 1, 3, 3, 5])
 # What is given, what is used in its place, and the message.
 FAULTS = {
@@ -38,12 +40,15 @@ def silence():
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("mode", [BoundsCheckMode.FATAL, BoundsCheckMode.V2_FATAL])
-def test_fatal_raises_from_the_forward(device, mode, fault):
+@POOLINGS
+def test_fatal_raises_from_the_forward_and_changes_nothing(device, mode, fault, pooling):
     given, _, message = FAULTS[fault]
-    module = build(SHAPES, device, bounds_check_mode=mode)
-    twin = Twin(module)
+    options = {"optimizer": ADAM, "weights_precision": SparseType.FP16, "pooling_mode": pooling}
+    module = build(SHAPES, device, bounds_check_mode=mode, **options)
+    twin, before = Twin(module), copy.deepcopy(module.state_dict())
     with pytest.raises(RuntimeError, match=message):
         module(*tensors(given, device))
+    assert_same_bits(list(module.state_dict().values()), list(before.values()))
     twin.train_both(*tensors(GOOD, device))
 
 
@@ -51,11 +56,12 @@ def test_fatal_raises_from_the_forward(device, mode, fault):
 @pytest.mark.parametrize(
     "mode", [BoundsCheckMode.WARNING, BoundsCheckMode.IGNORE, BoundsCheckMode.NONE]
 )
-def test_other_modes_repair_and_leave_the_inputs_alone(device, mode, fault):
+@POOLINGS
+def test_other_modes_repair_and_leave_the_inputs_alone(device, mode, fault, pooling):
     given, used, message = FAULTS[fault]
     if (mode, fault) == (BoundsCheckMode.NONE, "short-last-offset"):
         used = given  # NONE takes the ids past the last offset for padding.
-    module = build(SHAPES, device, bounds_check_mode=mode)
+    module = build(SHAPES, device, bounds_check_mode=mode, pooling_mode=pooling)
     twin, batch = Twin(module), tensors(given, device)
     loud = mode == BoundsCheckMode.WARNING
     with pytest.warns(UserWarning, match=message) if loud else silence():
@@ -69,8 +75,9 @@ def test_other_modes_repair_and_leave_the_inputs_alone(device, mode, fault):
     assert module.bounds_check_warning.item() == loud
 
 
-def test_a_table_without_rows_skips_its_ids(device):
-    module = build([(0, 4), (2, 4)], device)
+@POOLINGS
+def test_a_table_without_rows_skips_its_ids(device, pooling):
+    module = build([(0, 4), (2, 4)], device, pooling_mode=pooling)
     before = module.split_embedding_weights()[1].clone()
     with pytest.warns(UserWarning, match=r"indices\[0\] is 0, outside \[0, 0\)"):
         output = module(*tensors(([0], [0, 1, 1]), device))
@@ -80,7 +87,8 @@ def test_a_table_without_rows_skips_its_ids(device):
     assert_same_bits(module.split_embedding_weights()[1], before)
 
 
-def test_any_garbage_is_survived_alike_on_both_devices(device):
+@POOLINGS
+def test_any_garbage_is_survived_alike_on_both_devices(device, pooling):
     number = st.integers(-3, 12) | st.integers(-(2**63), 2**63 - 1)
 
     @hypothesis.given(st.lists(number, max_size=12), st.lists(number, min_size=7, max_size=7))
@@ -92,15 +100,18 @@ def test_any_garbage_is_survived_alike_on_both_devices(device):
                 where,
                 optimizer=SGD,
                 learning_rate=1,
+                pooling_mode=pooling,
                 bounds_check_mode=BoundsCheckMode.NONE,
             )
             module.init_embedding_weights_uniform(1, 1)
-            output = module(*tensors((indices, offsets), where))
+            weights = torch.ones(len(indices), device=where, requires_grad=True)
+            output = module(*tensors((indices, offsets), where), weights)
             output.sum().backward()
-            results.append(to_device([output.detach(), *module.split_embedding_weights()], "cpu"))
+            tables = module.split_embedding_weights()
+            results.append(to_device([weights.grad, output.detach(), *tables], "cpu"))
         assert_same_bits(*results)
-        output, *tables = results[0]
-        assert 0 <= output.min() <= output.max() <= len(indices)
+        _, output, *tables = results[0]
+        assert ((output >= 0) & (output <= len(indices))).all()
         assert 0 <= sum((1 - table[:, 0]).sum() for table in tables) <= len(indices)
 
     check()

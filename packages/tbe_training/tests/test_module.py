@@ -1,37 +1,63 @@
 """Training through the module: eager, compiled and captured."""
 
-import enum
 import io
 
 import pytest
 import torch
-from tbe_twin import ADAGRAD, PLACES, SGD, Twin, assert_close, batch_for, build
+from tbe_twin import ADAGRAD, ADAM, PLACES, SGD, Twin, assert_close, batch_for, build, name_of
 
 from oprack.tbe_training import (
-    ComputeDevice,
-    EmbeddingLocation,
     EmbOptimType,
     PoolingMode,
     SparseType,
     SplitTableBatchedEmbeddingBagsCodegen,
-    WeightDecayMode,
-    _native,
 )
 from oprack.testing import assert_same_bits
 
 SHAPES = [(30, 8), (7, 16)]
 
 
-@pytest.mark.parametrize("optimizer", [SGD, ADAGRAD])
-@pytest.mark.parametrize("pooling", [PoolingMode.SUM, PoolingMode.MEAN])
-def test_several_steps_match_float64(device, optimizer, pooling):
-    module = build(
-        SHAPES, device, optimizer=optimizer, pooling_mode=pooling, feature_table_map=[0, 1, 1]
-    )
+@pytest.mark.parametrize("pooling", PoolingMode, ids=name_of)
+@pytest.mark.parametrize("features", [[0, 1, 1], [1, 0, 1]], ids=["adjacent", "apart"])
+def test_poolings_over_shared_tables(device, pooling, features):
+    module = build([(30, 8), (7, 8)], device, pooling_mode=pooling, feature_table_map=features)
     twin = Twin(module)
-    for step in range(5):
-        module.set_learning_rate(0.1 / (step + 1))
+    for _ in range(3):
         twin.train_both(*batch_for(module, 50))
+
+
+@pytest.mark.parametrize("pooling", [PoolingMode.SUM, PoolingMode.MEAN], ids=name_of)
+@pytest.mark.parametrize("wanted", [None, [1, 0, 1], [False, True, True]], ids=str)
+def test_sample_weights_take_their_gradient_from_the_old_rows(device, pooling, wanted):
+    module = build(SHAPES, device, pooling_mode=pooling, feature_table_map=[0, 1, 1])
+    indices, offsets = batch_for(module, 50)
+    weights = torch.randn(len(indices), device=device, requires_grad=True)
+    Twin(module).train_both(
+        indices, offsets, weights, wanted and torch.tensor(wanted, device=device)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_sample_weights_of_other_dtypes(device, dtype):
+    module = build(SHAPES, device)
+    indices, offsets = batch_for(module, 9)
+    weights = torch.randn(len(indices), device=device).to(dtype).requires_grad_()
+    Twin(module).train_both(indices, offsets, weights)
+
+
+def test_sample_weights_are_ignored_without_pooling(device):
+    module = build([(9, 4)], device, pooling_mode=PoolingMode.NONE)
+    indices, offsets = batch_for(module, 9)
+    weights = torch.randn(len(indices), device=device)
+    assert_same_bits(module(indices, offsets, weights), module(indices, offsets))
+
+
+def test_a_second_derivative_is_an_error():
+    module = build(SHAPES)
+    indices, offsets = batch_for(module, 3)
+    weights = torch.ones(len(indices), requires_grad=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(module(indices, offsets, weights).sum(), weights, create_graph=True)
 
 
 def test_one_id_in_every_lookup(device):
@@ -52,8 +78,9 @@ def test_output_dtype(device, output, width):
     twin.assert_same_state()
 
 
-def test_each_backward_uses_the_learning_rate_of_its_forward(device):
-    module = build(SHAPES, device)
+@pytest.mark.parametrize("optimizer", [ADAGRAD, ADAM], ids=name_of)
+def test_each_backward_uses_the_learning_rate_and_step_of_its_forward(device, optimizer):
+    module = build(SHAPES, device, optimizer=optimizer)
     twin, steps = Twin(module), []
     for lr in (0.5, 0.02):
         module.set_learning_rate(lr)
@@ -62,7 +89,22 @@ def test_each_backward_uses_the_learning_rate_of_its_forward(device):
     module.set_learning_rate(100.0)
     for batch, output, lr in steps:
         output.sum().backward()
-        twin.step(*batch, torch.ones_like(output), lr)
+        twin.step(*batch, torch.ones_like(output), lr=lr)
+    twin.assert_same_state()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_two_forwards_before_one_backward(device, compiled):
+    torch.compiler.reset()
+    module = build(SHAPES, device, optimizer=SGD)
+    twin, batches = Twin(module), [batch_for(module, 20) for _ in range(2)]
+
+    def loss(first, second):
+        return module(*first).sum() + 2 * module(*second).sum()
+
+    (torch.compile(loss, fullgraph=True) if compiled else loss)(*batches).backward()
+    for factor, batch in enumerate(batches, 1):
+        twin.step(*batch, torch.full((20, 24), factor))
     twin.assert_same_state()
 
 
@@ -76,8 +118,8 @@ def test_changing_the_ids_before_backward_is_an_error(device):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation(device, mode):
-    module = build(SHAPES, device)
+def test_evaluation_counts_as_a_step(device, mode):
+    module = build(SHAPES, device, optimizer=ADAM)
     twin, batch = Twin(module), batch_for(module, 9)
     with mode():
         output = module(*batch)
@@ -86,24 +128,40 @@ def test_evaluation(device, mode):
     twin.train_both(*batch)
 
 
-@pytest.mark.parametrize("optimizer", [SGD, ADAGRAD])
-def test_compiled_training_updates_in_place_without_recompiling(device, optimizer):
+@pytest.mark.parametrize(
+    "options",
+    [{"optimizer": SGD}, {}, {"optimizer": ADAM, "weights_precision": SparseType.BF16}],
+    ids=["sgd", "adagrad", "adam-bf16"],
+)
+def test_compiled_training_updates_in_place_without_recompiling(device, options):
     torch.compiler.reset()
-    module = build(SHAPES, device, optimizer=optimizer)
+    module = build(SHAPES, device, **options)
     twin, address = Twin(module), module.split_embedding_weights()[0].data_ptr()
     compiled = torch.compile(module, fullgraph=True, dynamic=True)
     twin.train_both(*batch_for(module, 11), call=compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         module.set_learning_rate(0.7)
+        module.set_optimizer_step(40)
+        twin.steps = 40
         twin.train_both(*batch_for(module, 23), call=compiled)
 
         batch = batch_for(module, 17)
-        output = compiled(*batch)
+        output = compiled(*batch, None, None, None)
         module.set_learning_rate(100.0)
         output.backward(torch.ones_like(output))
         twin.step(*batch, torch.ones_like(output), lr=0.7)
         twin.assert_same_state()
     assert module.split_embedding_weights()[0].data_ptr() == address
+
+
+def test_compiled_training_with_sample_weights(device):
+    torch.compiler.reset()
+    module = build(SHAPES, device)
+    twin, compiled = Twin(module), torch.compile(module, fullgraph=True, dynamic=True)
+    for size in (11, 23):
+        indices, offsets = batch_for(module, size)
+        weights = torch.randn(len(indices), device=device, requires_grad=True)
+        twin.train_both(indices, offsets, weights, call=compiled)
 
 
 def test_export_with_a_dynamic_batch(device):
@@ -118,17 +176,22 @@ def test_export_with_a_dynamic_batch(device):
 
 
 @pytest.mark.gpu
-def test_captured_step_follows_new_ids_and_learning_rates():
-    module = build(SHAPES, "cuda")
+@pytest.mark.parametrize("optimizer", [ADAGRAD, ADAM], ids=name_of)
+@pytest.mark.parametrize("size", [400, 9000])
+def test_captured_step_follows_new_ids_learning_rates_and_steps(optimizer, size):
+    module = build(SHAPES, "cuda", optimizer=optimizer)
     twin = Twin(module)
-    indices, offsets = batch_for(module, 400)
-    grad = torch.randn(400, 24, device="cuda")
+    indices, offsets = batch_for(module, size)
+    grad = torch.randint(-3, 4, (size, 24), device="cuda").float()  # Whose sums are exact.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = module(indices, offsets)
         output.backward(grad)
-    for lr in (0.3, 0.05):
+    for lr, steps in [(0.3, None), (0.05, None), (0.05, 70)]:
         module.set_learning_rate(lr)
+        if steps:
+            module.set_optimizer_step(steps)
+            twin.steps = steps
         indices.random_(7)
         graph.replay()
         assert_close(output.detach(), twin.step(indices, offsets, grad))
@@ -146,77 +209,8 @@ def test_ids_are_not_copied():
         batch = batch_for(module, 100, dtypes=dtypes)
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
         module(*batch)
-        # The output, and the two floats of learning rate and eps.
+        # The output, and the snapshot of the hyperparameters.
         assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 2
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"optimizer": EmbOptimType.ADAM},
-        {"pooling_mode": PoolingMode.NONE},
-        {"weights_precision": SparseType.FP16},
-        {"output_dtype": SparseType.INT8},
-        {"weight_decay": 0.1},
-        {"weight_decay_mode": WeightDecayMode.COWCLIP},
-        {"max_norm": 1.0},
-        {"gradient_clipping": True},
-        {"optimizer_state_dtypes": {"momentum1": SparseType.BF16}},
-        {"enable_raw_embedding_streaming": True},
-    ],
-    ids=lambda option: next(iter(option)),
-)
-def test_missing_features_are_refused_by_name(option):
-    with pytest.raises(NotImplementedError, match=f"{next(iter(option))}=.* is not supported"):
-        build(SHAPES, **option)
-
-
-@pytest.mark.parametrize(
-    "name", ["per_sample_weights", "batch_size_per_feature_per_rank", "vbe_output"]
-)
-def test_missing_forward_features_are_refused_by_name(name):
-    module = build(SHAPES)
-    with pytest.raises(NotImplementedError, match=name):
-        module(*batch_for(module, 2), **{name: torch.ones(1)})
-
-
-@pytest.mark.parametrize(
-    ("specs", "options", "message"),
-    [
-        ([], {}, "embedding_specs is empty"),
-        ([(4, 0, *PLACES["cpu"])], {}, r"embedding_specs\[0\] has 4 rows of width 0"),
-        ([(4, 4, *PLACES["cpu"])], {"feature_table_map": [0, 1]}, "feature_table_map must name"),
-        ([(4, 4, *PLACES["cpu"]), (4, 4, *PLACES["cuda"])], {}, "mixes CPU and CUDA"),
-        ([(4, 4, EmbeddingLocation.DEVICE, ComputeDevice.CPU)], {}, "needs EmbeddingLocation.HOST"),
-        ([(4, 4, EmbeddingLocation.MANAGED, ComputeDevice.CUDA)], {}, "location=MANAGED"),
-        ([(4, 4, *PLACES["cuda"])], {"device": "cpu"}, "device is cpu"),
-        ([(4, 4, *PLACES["cpu"])], {"optimizer": "sdg"}, "optimizer must be a EmbOptimType"),
-        ([(4, 4, *PLACES["cpu"])], {"lr": 0.1}, "unexpected keyword argument 'lr'"),
-    ],
-)
-def test_bad_constructor_arguments(specs, options, message):
-    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
-        SplitTableBatchedEmbeddingBagsCodegen(specs, **options)
-
-
-def test_takes_foreign_enums_and_hints():
-    foreign = enum.Enum("EmbOptimType", {"EXACT_SGD": "exact_sgd"})
-    module = build(SHAPES, optimizer=foreign.EXACT_SGD, cache_load_factor=0.2, res_params=object())
-    assert module.optimizer is SGD
-
-
-@pytest.mark.parametrize("width", [4, 16, 20, 128, 132, 512, 516, 8192])
-def test_update_plan_covers_the_row_with_no_spare_slab(width):
-    for vector in (1, 4):
-        plan = _native.plan_update(width, vectorized=vector == 4)
-        slab = plan["lanes"] * plan["slots"] * vector
-        assert (plan["slabs"] - 1) * slab < width <= plan["slabs"] * slab
-
-
-def test_only_few_long_bags_get_deep_lookups():
-    assert _native.plan_lookup_depth(lookups=10**5, bags=1000, threads=32_000) == 8
-    assert _native.plan_lookup_depth(lookups=1000, bags=1000, threads=32_000) == 2
-    assert _native.plan_lookup_depth(lookups=10**7, bags=10**5, threads=3_200_000) == 2
 
 
 @pytest.mark.large
@@ -231,3 +225,39 @@ def test_more_than_2_31_elements_with_int32_ids(device, rows, width):
     module(indices, offsets).sum().backward()
     assert [table[-1, -1].item() for table in module.split_embedding_weights()] == [-1, -2, -1]
     assert module(indices, offsets)[0, ::width].tolist() == [-1, -4, -1]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("pooling", [PoolingMode.SUM, PoolingMode.NONE], ids=name_of)
+def test_state_and_output_above_2_31_elements(device, pooling):
+    rows, width = 2**22 + 3, 512
+    module = SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, width, *PLACES[device])],
+        optimizer=EmbOptimType.EXACT_ADAGRAD,
+        learning_rate=1.0,
+        pooling_mode=pooling,
+        weights_precision=SparseType.BF16,
+        output_dtype=SparseType.BF16,
+        stochastic_rounding=False,
+    )
+    offsets = torch.arange(rows + 1, dtype=torch.int32, device=device)
+    indices = offsets[:-1].flip(0)
+    grad = torch.ones(rows, width, dtype=torch.bfloat16, device=device)
+    grad[0], grad[-1] = -2, 3
+    module(indices, offsets).backward(grad)
+    del grad
+    assert module.get_optimizer_state()[0]["sum"][[0, 1, -1], -1].tolist() == [9, 1, 4]
+    assert module(indices, offsets)[[0, 1, -1], -1].tolist() == [1, -1, -1]
+
+
+@pytest.mark.large
+@pytest.mark.gpu
+def test_more_than_2_31_ids():
+    lookups = 2**31 + 1024
+    module = SplitTableBatchedEmbeddingBagsCodegen([(1024, 1, *PLACES["cuda"])], learning_rate=1.0)
+    indices = torch.arange(1024, dtype=torch.int32, device="cuda").repeat(lookups // 1024)
+    offsets = torch.arange(0, lookups + 1, 256, device="cuda")
+    module(indices, offsets).sum().backward()
+    assert (module.split_embedding_weights()[0] == -(2**21) - 1).all()
+    module.init_embedding_weights_uniform(1, 1)
+    assert (module(indices, offsets) == 256).all()

@@ -1,19 +1,38 @@
 """Checkpoints, copies and moves."""
 
 import copy
+import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
-from tbe_twin import SGD, Twin, batch_for, build
+from tbe_twin import ADAM, FUSED, SGD, Twin, assert_close, batch_for, build, name_of, stored
 
+from oprack.tbe_training import EmbOptimType, PoolingMode, SparseType
 from oprack.testing import assert_same_bits
 
 SHAPES = [(5, 4), (7, 8)]
+SAVED = Path(__file__).parent / "saved"
+ROUNDED_ADAM = {"optimizer": ADAM, "weights_precision": SparseType.FP16}
 
 
-def stored(module):
-    return [module.split_embedding_weights(), module.split_optimizer_states()]
+def saved_and_loaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+def to_tensors(state, device):
+    return {name: tensor.to(device, copy=True) for name, tensor in state.items()}
+
+
+def flat_values(module):
+    tables, states = stored(module)
+    return [
+        torch.cat([t.flatten() for t in parts]) for parts in (tables, *zip(*states, strict=True))
+    ]
 
 
 def test_state_dict_format():
@@ -44,6 +63,119 @@ def test_state_dict_format():
     assert not any("momentum" in name for name in build(SHAPES, optimizer=SGD).state_dict())
 
 
+def test_state_dict_format_with_moments_and_rounding():
+    options = ROUNDED_ADAM | {"optimizer": EmbOptimType.PARTIAL_ROWWISE_LAMB}
+    module = build(SHAPES, **options)
+    module(*batch_for(module, 2))
+    state = module.state_dict()
+    family = {f"momentum2_{name}" for name in ("host", "dev", "uvm", "offsets", "placements")}
+    assert state.keys() - build(SHAPES).state_dict().keys() == {*family, "iter", "rounding_state"}
+    assert [
+        (state[f"{name}_host"].dtype, state[f"{name}_offsets"].tolist())
+        for name in ("weights", "momentum1", "momentum2")
+    ] == [(torch.float16, [0, 20]), (torch.float32, [0, 20]), (torch.float32, [0, 5])]
+    assert state["iter"].tolist() == [1]
+
+    nearest = build(SHAPES, **options, stochastic_rounding=False)
+    assert "rounding_state" not in nearest.state_dict()
+    nearest.load_state_dict(state)
+    module.load_state_dict(nearest.state_dict())  # As FBGEMM's would be.
+    assert_same_bits(stored(module), stored(nearest))
+
+
+@pytest.mark.parametrize("optimizer", FUSED, ids=name_of)
+def test_resumed_training_equals_uninterrupted_training(device, optimizer):
+    options = ROUNDED_ADAM | {"optimizer": optimizer, "eta": 0.1}
+    module = build(SHAPES, device, **options)
+    batches = [batch_for(module, 10) for _ in range(4)]
+    for batch in batches[:2]:
+        module(*batch).square().sum().backward()
+    torch.manual_seed(1)
+    on_cpu, resumed = build(SHAPES, **options), build(SHAPES, device, **options)
+    on_cpu.load_state_dict(saved_and_loaded(module.state_dict()))
+    resumed.load_state_dict(on_cpu.state_dict())
+    for batch in batches[2:]:
+        for side in (module, resumed):
+            side(*batch).square().sum().backward()
+    assert_same_bits(stored(resumed), stored(module))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_fbgemm_checkpoint_with_tables_in_two_buffers(device, assign):
+    shapes = [(5, 4), (7, 8), (3, 4)]
+    source, module = (
+        build(shapes, optimizer=SGD, feature_table_map=[2, 0, 1, 1]) for _ in range(2)
+    )
+    first, second, third = (table.flatten() for table in source.split_embedding_weights())
+    state = source.state_dict() | {
+        "weights_host": torch.empty(0),
+        "weights_dev": second,
+        "weights_uvm": torch.cat([first, third]),
+        "weights_placements": torch.tensor([2, 1, 0, 0], dtype=torch.int32),
+        "weights_offsets": torch.tensor([20, 0, 0, 0]),
+        "res_count": torch.zeros(1, dtype=torch.int32),
+    }
+    module.to(device).load_state_dict(to_tensors(state, device), assign=assign)
+    assert_same_bits(stored(module), stored(source))
+    Twin(module).train_both(*batch_for(module, 10))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weights_host": torch.ones(75)}, "size mismatch for weights_"),
+        ({"momentum1_host": torch.ones(76)}, "size mismatch for momentum1_"),
+        ({"weights_dev": torch.ones(76)}, "size mismatch for weights_"),
+        (
+            {
+                "weights_dev": torch.ones(20),
+                "weights_host": torch.ones(56),
+                "weights_placements": torch.tensor([9, 3]),
+            },
+            "size mismatch for weights_",
+        ),
+    ],
+)
+def test_damaged_checkpoint_is_refused_whole(change, message):
+    module = build(SHAPES)
+    before = copy.deepcopy(stored(module))
+    with pytest.raises(RuntimeError, match=message):
+        module.load_state_dict(build(SHAPES).state_dict() | change)
+    assert_same_bits(stored(module), before)
+
+
+def test_what_0_1_0_saved_still_works(device):
+    state = torch.load(SAVED / "0.1.0-state_dict.pt")
+    loaded = build(SHAPES, device, feature_table_map=[0, 0, 1], pooling_mode=PoolingMode.MEAN)
+    loaded.load_state_dict(state)
+    pickled = torch.load(SAVED / "0.1.0-module.pt", weights_only=False).to(device)
+    assert_same_bits(flat_values(pickled), [state["weights_host"], state["momentum1_host"]])
+    assert_same_bits(stored(pickled), stored(loaded))
+    assert pickled.state_dict().keys() == state.keys()
+    for module in (loaded, pickled):
+        Twin(module).train_both(*batch_for(module, 10))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it was exported by torch 2.13")
+def test_what_0_1_0_exported_still_runs():
+    program = torch.export.load(SAVED / "0.1.0-exported.pt2")
+    batch = program.example_inputs[0]
+    twin = Twin(torch.load(SAVED / "0.1.0-module.pt", weights_only=False))
+    assert_close(program.module()(*batch), twin.forward(*batch))
+
+
+def test_the_ops_take_the_arguments_of_0_1_0(device):
+    module = build(SHAPES, device)
+    twin, batch = Twin(module), batch_for(module, 10)
+    tables = module._tables()
+    shared = (tables.weights, tables.features, [76, 12, 12, 8, 4], *batch, 0, 1)
+    values = torch.tensor([0.1, 0.01], device=device)
+    output, snapshot = torch.ops.oprack._tbe_lookup(*shared, values, tables.bad_count, None)
+    torch.ops.oprack._tbe_update(*shared, snapshot, output, 1, tables.state)
+    assert_close(output, twin.step(*batch, output))
+    twin.assert_same_state()
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_state_dict_round_trips_through_the_cpu(device, assign):
     trained = build(SHAPES, device)
@@ -66,11 +198,49 @@ def test_checkpoint_of_other_tables_with_the_same_size_is_refused():
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))]
 )
-def test_copies_train_on_their_own(device, clone):
-    module = build(SHAPES, device)
+@pytest.mark.parametrize("options", [{}, ROUNDED_ADAM], ids=["adagrad", "adam-fp16"])
+def test_copies_train_on_their_own(device, clone, options):
+    module = build(SHAPES, device, **options)
     untouched, other = Twin(module), clone(module)
     Twin(other).train_both(*batch_for(other, 10))
     untouched.assert_same_state()
+
+
+def test_a_pickle_follows_map_location(device):
+    module = build(SHAPES, device, **ROUNDED_ADAM)
+    loaded = saved_and_loaded(module, map_location="cpu", weights_only=False)
+    assert_same_bits(flat_values(module)[0], loaded.weights_host)
+    Twin(loaded).train_both(*batch_for(loaded, 10))
+
+
+def test_casting_changes_the_tables_but_not_the_state(device):
+    module = build(SHAPES, device)
+    Twin(module).train_both(*batch_for(module, 10))
+    weights, state = (values.clone() for values in flat_values(module))
+    for _ in range(2):
+        module.bfloat16()
+        assert_same_bits(flat_values(module), [weights.bfloat16(), state])
+    assert module.weights_precision is SparseType.BF16
+    Twin(module).train_both(*batch_for(module, 10))
+
+
+def test_views_outlive_a_move_that_changes_nothing(device):
+    module = build(SHAPES, device)
+    views = stored(module)
+    module.to(device).float().load_state_dict(build(SHAPES).state_dict())
+    Twin(module).train_both(*batch_for(module, 10))
+    assert_same_bits(views, stored(module))
+
+
+def test_built_on_meta_then_assigned(device):
+    source = build(SHAPES, device, **ROUNDED_ADAM)
+    with torch.device("meta"):
+        module = build(SHAPES, device, **ROUNDED_ADAM)
+    module.load_state_dict(to_tensors(source.state_dict(), device), assign=True)
+    batch = batch_for(source, 10)
+    for side in (source, module):
+        side(*batch).sum().backward()
+    assert_same_bits(stored(module), stored(source))
 
 
 def test_to_device(device):
@@ -82,8 +252,9 @@ def test_to_device(device):
         twin.train_both(*batch_for(module, 10))
 
 
-def test_built_on_meta_then_materialized(device):
-    module = build(SHAPES, device, device="meta")
+@pytest.mark.parametrize("options", [{}, ROUNDED_ADAM], ids=["adagrad", "adam-fp16"])
+def test_built_on_meta_then_materialized(device, options):
+    module = build(SHAPES, device, device="meta", **options)
     output = module(
         torch.empty(9, dtype=torch.int32, device="meta"),
         torch.empty(7, dtype=torch.int32, device="meta"),
@@ -91,5 +262,5 @@ def test_built_on_meta_then_materialized(device):
     assert (output.shape, output.is_meta) == ((3, 12), True)
     module.to_empty(device=device).init_embedding_weights_uniform(-1, 1)
     assert module.rows_per_table.tolist() == [5, 7]
-    assert not any(state["sum"].any() for state in module.get_optimizer_state())
+    assert not any(values.any() for values in flat_values(module)[1:])
     Twin(module).train_both(*batch_for(module, 10))

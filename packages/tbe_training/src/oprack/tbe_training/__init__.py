@@ -2,6 +2,7 @@
 
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
+from .dense_tables import DenseTableBatchedEmbeddingBagsCodegen
 from .enums import (
     BoundsCheckMode,
     ComputeDevice,
@@ -16,6 +17,7 @@ from .split_tables import SplitTableBatchedEmbeddingBagsCodegen
 __all__ = [
     "BoundsCheckMode",
     "ComputeDevice",
+    "DenseTableBatchedEmbeddingBagsCodegen",
     "EmbOptimType",
     "EmbeddingLocation",
     "PoolingMode",

@@ -8,73 +8,71 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ._options import MODULE
+from ._options import Options
 
 
-def _starts(sizes: Iterable[int]) -> list[int]:
+def starts(sizes: Iterable[int]) -> list[int]:
+    """Where each size starts when they lie in order without padding, and then the total."""
     return list(itertools.accumulate(sizes, initial=0))
 
 
 class Layout:
-    """Tables lie in order without padding; every `*_starts` list ends with the total."""
-
-    def __init__(self, shapes: Sequence[tuple[int, int]], feature_tables: Sequence[int]) -> None:
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        feature_tables: Sequence[int] | None,
+        options: Options,
+    ) -> None:
         if not shapes:
-            raise ValueError(f"{MODULE}: embedding_specs is empty")
+            options.invalid("embedding_specs is empty")
         self.shapes = [(operator.index(rows), operator.index(width)) for rows, width in shapes]
         for table, (rows, width) in enumerate(self.shapes):
             if rows < 0 or not 0 < width < 2**30:
-                raise ValueError(
-                    f"{MODULE}: embedding_specs[{table}] has {rows} rows of width {width}"
-                )
+                options.invalid(f"embedding_specs[{table}] has {rows} rows of width {width}")
+        if feature_tables is None:
+            feature_tables = range(len(shapes))
         self.feature_tables = [operator.index(table) for table in feature_tables]
         if set(self.feature_tables) != set(range(len(shapes))):
-            raise ValueError(
-                f"{MODULE}: feature_table_map must name each of the {len(shapes)} tables and no "
-                f"other, but is {self.feature_tables}"
+            options.invalid(
+                f"feature_table_map must name each of the {len(shapes)} tables and no other, but "
+                f"is {self.feature_tables}"
             )
-        self.weight_starts = _starts(rows * width for rows, width in self.shapes)
-        self.row_starts = _starts(rows for rows, _ in self.shapes)
-        self.feature_rows = [self.shapes[table][0] for table in self.feature_tables]
-        self.feature_widths = [self.shapes[table][1] for table in self.feature_tables]
-        self.column_starts = _starts(self.feature_widths)
-        # The `layout` argument of the ops.
-        self.summary = (
-            self.weight_starts[-1],
-            self.row_starts[-1],
-            self.column_starts[-1],
-            max(self.feature_widths),
-            math.gcd(*self.feature_widths),
-        )
+        self.rows = [rows for rows, _ in self.shapes]
+        self.sizes = [rows * width for rows, width in self.shapes]
+        self.feature_widths = tuple(self.shapes[table][1] for table in self.feature_tables)
 
-    def per_feature(self, starts: list[int]) -> list[int]:
-        return [starts[table] for table in self.feature_tables]
+    def require_one_width(self, reason: str, options: Options) -> None:
+        if len(set(self.feature_widths)) > 1:
+            widths = [width for _, width in self.shapes]
+            options.invalid(f"{reason} needs tables of one width, but they have {widths}")
 
-    def features(self, device: torch.device) -> Tensor:
-        """The table that the kernels read: a `Feature` of csrc/batch.h per row."""
+    def per_feature(self, per_table: Sequence[int]) -> list[int]:
+        return [per_table[table] for table in self.feature_tables]
+
+    def summary(self) -> tuple[int, ...]:
+        """The `layout` argument of the ops."""
+        adjacent = len(list(itertools.groupby(self.feature_tables))) == len(self.shapes)
+        widths = self.feature_widths
+        totals = sum(self.sizes), sum(self.rows), sum(widths)
+        *narrower, widest = sorted(set(widths))
+        return *totals, widest, math.gcd(*widths), max(self.rows) if adjacent else -1, *narrower
+
+    def features(self, first_weights: Sequence[int], device: torch.device) -> Tensor:
+        """The table that the kernels read: a `Feature` of csrc/tables.h per row."""
         columns = (
-            self.per_feature(self.weight_starts),
-            self.per_feature(self.row_starts),
-            self.feature_rows,
+            self.per_feature(first_weights),
+            self.per_feature(starts(self.rows)),
+            self.per_feature(self.rows),
             self.feature_widths,
-            self.column_starts[:-1],
+            starts(self.feature_widths)[:-1],
         )
         return torch.tensor(list(zip(*columns, strict=True)), dtype=torch.int64, device=device)
 
-    def descriptions(self, has_state: bool) -> dict[str, Tensor]:
-        """The entries of a `state_dict` that describe this layout, as FBGEMM writes them."""
-        values = {
-            "D_offsets": self.column_starts,
-            "hash_size_cumsum": [*self.per_feature(self.row_starts), self.row_starts[-1]],
-            "rows_per_table": self.feature_rows,
-            "feature_dims": self.feature_widths,
-            "weights_offsets": self.per_feature(self.weight_starts),
-        }
-        if has_state:
-            values["momentum1_offsets"] = self.per_feature(self.row_starts)
+    def descriptions(self) -> dict[str, list[int]]:
+        """The entries of a `state_dict` that tell one layout from another, as FBGEMM has them."""
         return {
-            name: torch.tensor(
-                numbers, dtype=torch.int32 if name == "D_offsets" else torch.int64, device="cpu"
-            )
-            for name, numbers in values.items()
+            "rows_per_table": self.per_feature(self.rows),
+            "feature_dims": list(self.feature_widths),
+            "hash_size_cumsum": [*self.per_feature(starts(self.rows)), sum(self.rows)],
+            "D_offsets": starts(self.feature_widths),
         }

@@ -1,14 +1,17 @@
 """Many embedding tables in one module, trained by an optimizer that is fused into backward."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ._autograd import FusedLookup, Settings
+from ._autograd import Settings, Tables, lookup
 from ._layout import Layout
-from ._options import MODULE, check_other_options, choose, refuse, refuse_if_set
+from ._optimizers import OPTIMIZERS, Hyperparameters
+from ._options import FLOATS, Options
+from ._shared_output import place_blocks
 from ._storage import TableStorage
 from .enums import (
     BoundsCheckMode,
@@ -22,51 +25,59 @@ from .enums import (
 
 Spec = tuple[int, int, EmbeddingLocation, ComputeDevice]
 
-# In the order of `OptimizerKind` in csrc/optimizers.h.
-_OPTIMIZERS = (EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ROWWISE_ADAGRAD)
-_PLACES = {ComputeDevice.CPU: EmbeddingLocation.HOST, ComputeDevice.CUDA: EmbeddingLocation.DEVICE}
+_LOCATIONS = {
+    ComputeDevice.CPU: [EmbeddingLocation.HOST],
+    ComputeDevice.CUDA: [EmbeddingLocation.DEVICE, EmbeddingLocation.MANAGED],
+}
+_CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay")
 
 
-def _storage_device(
-    specs: Sequence[Spec], device: torch.device | str | int | None
-) -> tuple[torch.device, bool]:
-    """Return where the tables go, and whether the specs ask for the CPU."""
-    computes = set()
+def _placement(
+    specs: Sequence[Spec], device: torch.device | str | int | None, options: Options
+) -> tuple[list[EmbeddingLocation], torch.device]:
+    known = [location for locations in _LOCATIONS.values() for location in locations]
+    locations, computes = [], set()
     for _, _, location, compute in specs:
-        location = choose("location", location, EmbeddingLocation, _PLACES.values())
-        compute = choose("compute device", compute, ComputeDevice, _PLACES)
-        if location != _PLACES[compute]:
-            raise ValueError(
-                f"{MODULE}: ComputeDevice.{compute.name} needs "
-                f"EmbeddingLocation.{_PLACES[compute].name}, not {location.name}"
+        locations.append(options.choose("location", location, EmbeddingLocation, known))
+        compute = options.choose("compute device", compute, ComputeDevice, _LOCATIONS)
+        if locations[-1] not in _LOCATIONS[compute]:
+            needed = " or ".join(choice.name for choice in _LOCATIONS[compute])
+            options.invalid(
+                f"ComputeDevice.{compute.name} needs EmbeddingLocation.{needed}, "
+                f"not {locations[-1].name}"
             )
         computes.add(compute.name.lower())
     if len(computes) > 1:
-        raise ValueError(f"{MODULE}: embedding_specs mixes CPU and CUDA tables")
+        options.invalid("embedding_specs mixes CPU and CUDA tables")
     kind = computes.pop()
     if device is None:
         device = "meta" if torch.get_default_device().type == "meta" else kind
     device = torch.device(device)
     if device.type not in (kind, "meta"):
-        raise ValueError(f"{MODULE}: device is {device}, but embedding_specs asks for {kind}")
-    return device, kind == "cpu"
+        options.invalid(f"device is {device}, but embedding_specs asks for {kind}")
+    return locations, device
 
 
 class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
-    """Pooled lookups in many tables at once. Backward updates the rows that were looked up.
+    """Lookups in many tables at once. Backward updates the rows that were looked up.
 
     The tables are not parameters, so give no `torch.optim` optimizer to them. They start at zero:
     call `init_embedding_weights_uniform`, or write through `split_embedding_weights()`.
 
     Args:
-        embedding_specs: `(rows, width, location, compute device)` per table. All are either
-            `(HOST, CPU)` or `(DEVICE, CUDA)`. Widths can be any, and can differ.
+        embedding_specs: `(rows, width, location, compute device)` per table. Either all are
+            `(HOST, CPU)`, or each is `(DEVICE, CUDA)` or `(MANAGED, CUDA)`. A MANAGED table is in
+            pinned host memory. Widths can be any, and with pooling they can differ.
         feature_table_map: the table of each feature; by default, one feature per table.
-        weights_precision: FP32.
-        output_dtype: FP32, FP16 or BF16.
-        optimizer: with g a row's gradient summed over the batch, EXACT_SGD does `w -= lr * g`,
-            and EXACT_ROWWISE_ADAGRAD `s += mean(g²); w -= lr * g / (sqrt(s) + eps)`.
-        pooling_mode: SUM or MEAN. An empty bag gives zeros.
+        weights_precision, output_dtype: FP32, FP16 or BF16.
+        optimizer: applied once per backward to each row that was looked up, with the row's
+            gradient summed over the batch. The package's README has the formulas. With NONE the
+            tables are one parameter, [all rows, width], that gets a sparse gradient.
+        stochastic_rounding: store 16-bit weights without bias, so that small steps add up. The
+            noise is seeded by `torch.manual_seed`, as it stands when the module is built.
+        gradient_clipping: clamp the output's gradient to ±`max_gradient`, element by element.
+        max_norm: if positive, rowwise Adagrad scales each updated row down to this norm.
+        pooling_mode: SUM or MEAN, where an empty bag gives zeros, or NONE.
         device: which GPU, or "meta".
         bounds_check_mode: what a bad id or offset does. FATAL raises, and waits for the GPU to
             know. The others read and train row 0 for a bad id and clamp bad offsets; WARNING also
@@ -103,53 +114,106 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         optimizer_state_dtypes: dict[str, SparseType] | None = None,
         embedding_table_index_type: torch.dtype = torch.int64,
         embedding_table_offset_type: torch.dtype = torch.int64,
+        prefetch_pipeline: bool = False,
         **other_options: Any,
     ) -> None:
-        check_other_options(other_options)
-        refuse_if_set(
-            gradient_clipping=gradient_clipping, max_norm=max_norm, weight_decay=weight_decay
-        )
-        choose("weight_decay_mode", weight_decay_mode, WeightDecayMode, list(WeightDecayMode)[:3])
+        options = Options(type(self))
+        options.check_others(other_options)
         for dtype in (optimizer_state_dtypes or {}).values():
-            choose("optimizer_state_dtypes", dtype, SparseType, [SparseType.FP32])
-        precision = choose("weights_precision", weights_precision, SparseType, [SparseType.FP32])
-        floats = [SparseType.FP32, SparseType.FP16, SparseType.BF16]
-        output = choose("output_dtype", output_dtype, SparseType, floats)
-        optimizer = choose("optimizer", optimizer, EmbOptimType, _OPTIMIZERS)
-        pooling = choose("pooling_mode", pooling_mode, PoolingMode, list(PoolingMode)[:2])
-        bounds = choose("bounds_check_mode", bounds_check_mode, BoundsCheckMode, [*BoundsCheckMode])
-        bounds = BoundsCheckMode[bounds.name.removeprefix("V2_")]
-
-        if feature_table_map is None:
-            feature_table_map = range(len(embedding_specs))
-        layout = Layout([spec[:2] for spec in embedding_specs], feature_table_map)
-        has_state = optimizer == EmbOptimType.EXACT_ROWWISE_ADAGRAD
-        super().__init__(layout, has_state, *_storage_device(embedding_specs, device))
+            options.choose("optimizer_state_dtypes", dtype, SparseType, [SparseType.FP32])
+        precision = options.choose("weights_precision", weights_precision, SparseType, FLOATS)
+        output = options.choose("output_dtype", output_dtype, SparseType, FLOATS)
+        optimizer = options.choose("optimizer", optimizer, EmbOptimType, OPTIMIZERS)
+        decay_modes = [WeightDecayMode.NONE, WeightDecayMode.L2, WeightDecayMode.DECOUPLE]
+        values = Hyperparameters(
+            optimizer,
+            lr=float(learning_rate),
+            eps=float(eps),
+            beta1=float(beta1),
+            beta2=float(beta2),
+            momentum=float(momentum),
+            eta=float(eta),
+            weight_decay=float(weight_decay),
+            weight_decay_mode=options.choose(
+                "weight_decay_mode", weight_decay_mode, WeightDecayMode, decay_modes
+            ),
+            max_norm=float(max_norm),
+            max_gradient=float(max_gradient) if gradient_clipping else None,
+        )
+        values.check(options)
+        layout = Layout([spec[:2] for spec in embedding_specs], feature_table_map, options)
+        locations, device = _placement(embedding_specs, device, options)
+        fused = optimizer != EmbOptimType.NONE
+        if not fused:
+            layout.require_one_width("optimizer=NONE", options)
+            if EmbeddingLocation.MANAGED in locations:
+                options.refuse("location=MANAGED with optimizer=NONE", "DEVICE")
+        super().__init__(
+            layout,
+            pooling_mode,
+            locations,
+            device,
+            precision.as_dtype(),
+            OPTIMIZERS[optimizer],
+            bool(stochastic_rounding) and fused,
+        )
+        if not fused:
+            table = self._flat("weights").view(sum(layout.rows), self.max_D)
+            setattr(self, f"weights_{self._place}", nn.Parameter(table))
 
         self.embedding_specs = list(embedding_specs)
-        self.feature_table_map = layout.feature_tables
-        self.weights_physical_offsets = layout.weight_starts[:-1]
-        self.weights_precision = precision
         self.optimizer = optimizer
-        self.pooling_mode = pooling
-        self.bounds_check_mode = bounds
+        self.bounds_check_mode = options.bounds_mode(bounds_check_mode)
         self.table_names = table_names
+        self.prefetch_pipeline = prefetch_pipeline
+        self._values = values
         self._settings = Settings(
-            layout.summary,
-            int(pooling),
-            int(bounds),
-            _OPTIMIZERS.index(optimizer),
+            layout.summary(),
+            int(self.pooling_mode),
+            int(self.bounds_check_mode),
+            OPTIMIZERS[optimizer].number,
             output.as_dtype(),
+            "fused" if fused else "sparse",
         )
-        self._learning_rate = float(learning_rate)
-        self._eps = float(eps)
         self._derive()
+
+    @classmethod
+    def _on_device(
+        cls, shapes: list[tuple[int, int]], device: torch.device, **options: Any
+    ) -> "SplitTableBatchedEmbeddingBagsCodegen":
+        compute = ComputeDevice.CUDA if device.type == "cuda" else ComputeDevice.CPU
+        location = options.pop("location", _LOCATIONS[compute][0])
+        return cls([(*shape, location, compute) for shape in shapes], device=device, **options)
 
     def _derive(self) -> None:
         super()._derive()
-        # A `Hyperparameters` of csrc/optimizers.h.
         self._hyperparameters = torch.tensor(
-            [self._learning_rate, self._eps], dtype=torch.float32, device=self.current_device
+            self._values.floats(), dtype=torch.float32, device=self.current_device
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_values" not in state:
+            state = _upgraded(state)
+        super().__setstate__(state)
+
+    def _tables(self) -> Tables:
+        place, managed = self._place, self._has_managed
+        weights = getattr(self, f"weights_{place}")
+        states: list[Tensor | None] = []
+        for family, per_row in self._per_row.items():
+            if family != "weights":
+                rest = getattr(self, f"{family}_uvm") if managed and not per_row else None
+                states += [getattr(self, f"{family}_{place}"), rest]
+        rounds = self.stochastic_rounding and weights.dtype != torch.float32
+        return Tables(
+            weights,
+            self._features,
+            self._hyperparameters,
+            self.bounds_check_warning,
+            self.weights_uvm if managed else None,
+            self.iter if "momentum2" in self._per_row else None,
+            self.rounding_state if rounds else None,
+            *states,
         )
 
     def forward(
@@ -165,62 +229,166 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        """Return the pooled rows as [B, sum of the features' widths].
+        """Return [B, sum of the features' widths], or without pooling [len(indices), width].
 
-        Bag `f * B + b`, of feature f and sample b, is `indices[offsets[bag]:offsets[bag + 1]]`,
-        so `offsets` has `features * B + 1` elements. Each of the two is int32 or int64, and is
-        read as it is. `total_unique_indices` is an ignored hint; the other arguments must be None.
+        Args:
+            indices, offsets: bag `f * B + b`, of feature f and sample b, is
+                `indices[offsets[bag]:offsets[bag + 1]]`, so `offsets` has `features * B + 1`
+                elements. Each of the two is int32 or int64, and is read as it is.
+            per_sample_weights: a factor per id, which can take a gradient. Pooling NONE ignores it.
+            feature_requires_grad: per feature, 0 to give its sample weights a gradient of zero.
+            batch_size_per_feature_per_rank: `[feature][rank]`, for a variable batch. Bags are then
+                ordered by feature, then rank. The output is flat: a [size, width] block for each
+                feature of rank 0, then for each of rank 1, and so on.
+            total_unique_indices: for optimizer NONE, at least the number of distinct rows in the
+                batch. It sizes the sparse gradient, which otherwise has a row per id.
+            vbe_output, vbe_output_offsets: a flat buffer to write a variable batch's blocks into,
+                and their starts as `[rank][feature]`. It is returned, with its other values kept.
+            hash_zch_identities, hash_zch_runtime_meta: must be None.
         """
-        for name, value in (
-            ("per_sample_weights", per_sample_weights),
-            ("feature_requires_grad", feature_requires_grad),
-            ("batch_size_per_feature_per_rank", batch_size_per_feature_per_rank),
-            ("hash_zch_identities", hash_zch_identities),
-            ("hash_zch_runtime_meta", hash_zch_runtime_meta),
-            ("vbe_output", vbe_output),
-            ("vbe_output_offsets", vbe_output_offsets),
-        ):
-            if value is not None:
-                refuse(name)
-        return FusedLookup.apply(  # type: ignore[no-untyped-call]
-            self.placeholder_autograd_tensor,
-            self._flat("weights"),
-            self._flat("momentum1") if self._has_state else None,
-            self._features,
-            self._hyperparameters,
-            self.bounds_check_warning,
-            indices,
-            offsets,
-            self._settings,
+        if hash_zch_identities is not None or hash_zch_runtime_meta is not None:
+            Options(type(self)).refuse("passing hash_zch_identities or hash_zch_runtime_meta")
+        sizes = batch_size_per_feature_per_rank
+        batch = self._batch(indices, offsets, feature_requires_grad, sizes, total_unique_indices)
+        if vbe_output is not None or vbe_output_offsets is not None:
+            self._check_shared_output(vbe_output, vbe_output_offsets, sizes)
+        tables, settings = self._tables(), self._settings
+        parameter = (
+            self.placeholder_autograd_tensor if settings.backward == "fused" else tables.weights
         )
+        output = lookup(
+            parameter, self._sample_weights(per_sample_weights), tables, batch, settings
+        )
+        if vbe_output is None or vbe_output_offsets is None:
+            return output
+        return place_blocks(vbe_output, output, vbe_output_offsets, batch)
 
-    def split_embedding_weights(self) -> list[Tensor]:
-        """Return each table as a [rows, width] view of the storage."""
-        shapes = self._layout.shapes
-        parts = self._flat("weights").split([rows * width for rows, width in shapes])
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    def _check_shared_output(
+        self, buffer: Tensor | None, starts: Tensor | None, sizes: list[list[int]] | None
+    ) -> None:
+        if buffer is None or starts is None or sizes is None:
+            Options(type(self)).invalid(
+                "vbe_output, vbe_output_offsets and batch_size_per_feature_per_rank go together"
+            )
+        if starts.shape != (len(sizes[0]), len(sizes)):
+            Options(type(self)).invalid(
+                f"vbe_output_offsets must have shape {[len(sizes[0]), len(sizes)]}, of ranks and "
+                f"features, but has {list(starts.shape)}"
+            )
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
-        self._flat("weights").uniform_(min_val, max_val)
+        for buffer in self._family("weights").buffers.values():
+            buffer.detach().uniform_(min_val, max_val)
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
-        """Return `{"sum": view of [rows]}` per table for rowwise Adagrad, and [] for SGD."""
-        if not self._has_state:
-            return []
-        parts = self._flat("momentum1").split([rows for rows, _ in self._layout.shapes])
-        return [{"sum": part} for part in parts]
+        """Return views of each table's optimizer state, by name; [] if the optimizer has none."""
+        keys = [state.key for state in OPTIMIZERS[self.optimizer].states]
+        return [dict(zip(keys, views, strict=True)) for views in self.split_optimizer_states()]
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
-        return [list(state.values()) for state in self.get_optimizer_state()]
+        families = [self._split(family) for family in self._per_row if family != "weights"]
+        return [list(views) for views in zip(*families, strict=True)]
 
     def get_learning_rate(self) -> float:
-        return self._learning_rate
+        return self._values.lr
 
     def set_learning_rate(self, lr: float) -> None:
         """Set the rate for later forwards, compiled and captured ones too, without waiting."""
-        if lr != self._learning_rate:
-            self._learning_rate = float(lr)
-            self._hyperparameters[0].fill_(self._learning_rate)
+        if lr != self._values.lr:
+            self._set_values(dataclasses.replace(self._values, lr=float(lr)))
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
+        """As `set_learning_rate`, for any of "lr", "eps", "beta1", "beta2" and "weight_decay"."""
+        options = Options(type(self))
+        for name in params_dict.keys() - set(_CHANGEABLE):
+            options.refuse(f"changing {name!r}", " or ".join(_CHANGEABLE))
+        changes: dict[str, Any] = {name: float(value) for name, value in params_dict.items()}
+        values = dataclasses.replace(self._values, **changes)
+        values.check(options)
+        self._set_values(values)
+
+    def _set_values(self, values: Hyperparameters) -> None:
+        for i, (old, new) in enumerate(zip(self._values.floats(), values.floats(), strict=True)):
+            if new != old:
+                self._hyperparameters[i].fill_(new)
+        self._values = values
+
+    def set_optimizer_step(self, step: int) -> None:
+        """Set the count of past forwards, which Adam and LAMB use, as `set_learning_rate` does."""
+        if step < 0:
+            Options(type(self)).invalid(f"step must not be negative, but is {step}")
+        if OPTIMIZERS[self.optimizer].counts_steps:
+            self.iter.fill_(step)
+
+    def reset_embedding_weight_momentum(
+        self,
+        pruned_indices: Tensor,
+        pruned_indices_offsets: Tensor,
+        logical_table_ids: Tensor,
+        buffer_ids: Tensor,
+    ) -> None:
+        """Zero the weights and optimizer state of some rows. This waits for the GPU.
+
+        For each i, the rows are those of feature `logical_table_ids[i]` that bag `buffer_ids[i]`
+        of `pruned_indices` and `pruned_indices_offsets` names.
+        """
+        options, bounds = Options(type(self)), pruned_indices_offsets.tolist()
+        chosen = []
+        for feature, bag in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
+            if not 0 <= feature < len(self.feature_table_map):
+                options.invalid(f"logical_table_ids holds {feature}, which is no feature")
+            if not (
+                0 <= bag < len(bounds) - 1
+                and 0 <= bounds[bag] <= bounds[bag + 1] <= len(pruned_indices)
+            ):
+                options.invalid(f"buffer_ids holds {bag}, which is no range of pruned_indices")
+            table = self.feature_table_map[feature]
+            rows = pruned_indices[bounds[bag] : bounds[bag + 1]].to(
+                self.current_device, torch.int64
+            )
+            if len(bad := rows[(rows < 0) | (rows >= self._layout.rows[table])]):
+                options.invalid(f"pruned_indices holds {int(bad[0])}, outside table {table}")
+            chosen.append((table, rows))
+        for family in self._per_row:
+            views = self._split(family)
+            for table, rows in chosen:
+                views[table].index_fill_(0, rows, 0)
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: torch.Stream | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+        hash_zch_identities: Tensor | None = None,
+        hash_zch_runtime_meta: Tensor | None = None,
+    ) -> None:
+        """Do nothing: kernels work on the tables themselves, so there is no cache to fill."""
+
+    def flush(self) -> None:
+        """Do nothing: there is no cache to write back."""
+
+    def reset_cache_states(self) -> None:
+        """Do nothing: there is no cache to empty."""
 
     def extra_repr(self) -> str:
-        return f"{self._layout.shapes}, {self.pooling_mode.name}, {self.optimizer.name}"
+        return f"{super().extra_repr()}, {self.optimizer.name}"
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a module that 0.1.0 pickled, as they are now."""
+    fresh = SplitTableBatchedEmbeddingBagsCodegen(
+        state["embedding_specs"],
+        state["feature_table_map"],
+        output_dtype=SparseType.from_dtype(state["_settings"].output_dtype),
+        optimizer=state["optimizer"],
+        learning_rate=state["_learning_rate"],
+        eps=state["_eps"],
+        pooling_mode=state["pooling_mode"],
+        bounds_check_mode=state["bounds_check_mode"],
+        device="meta",
+    )
+    outdated = {"_layout", "_settings", "_has_state", "_sizes", "_learning_rate", "_eps"}
+    seed = state["_buffers"]["bounds_check_warning"].new_full((1,), fresh._seed)
+    kept = {name: value for name, value in state.items() if name not in outdated}
+    return vars(fresh) | kept | {"_buffers": {**state["_buffers"], "rounding_state": seed}}

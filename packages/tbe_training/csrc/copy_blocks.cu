@@ -1,0 +1,39 @@
+#include "copy_blocks.h"
+
+#include "oprack/launch.cuh"
+
+namespace oprack {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kPieceBytes = 16384;
+
+template <typename Word>
+__device__ __forceinline__ void copy_piece(const BlockCopy::Bytes& bytes, int64_t begin) {
+  const int64_t end = min(begin + kPieceBytes, bytes.count);
+#pragma unroll 4
+  for (int64_t at = begin + threadIdx.x * sizeof(Word); at < end; at += kThreads * sizeof(Word)) {
+    *reinterpret_cast<Word*>(bytes.to + at) =
+        bytes.from ? *reinterpret_cast<const Word*>(bytes.from + at) : Word{};
+  }
+}
+
+__global__ void copy_blocks_kernel(BlockCopy p, unsigned pieces) {
+  enter_kernel();
+  const int64_t begin = int64_t{blockIdx.x % pieces} * kPieceBytes;
+  const BlockCopy::Bytes bytes = p.block(blockIdx.x / pieces, begin + threadIdx.x == 0);
+  if (aligned_to(kVectorBytes, bytes.to, bytes.from, bytes.count)) {
+    copy_piece<uint4>(bytes, begin);
+  } else {
+    copy_piece<uint16_t>(bytes, begin);
+  }
+}
+
+}  // namespace
+
+void launch_copy_blocks(const Gpu& gpu, const BlockCopy& p) {
+  const int64_t pieces = std::max<int64_t>(1, ceil_div(p.longest * p.element_bytes, kPieceBytes));
+  launch(gpu, copy_blocks_kernel, p.count * pieces, kThreads, p, pieces);
+}
+
+}  // namespace oprack

@@ -1,0 +1,118 @@
+// Brings the lookups of each row together, in the order of the batch.
+//
+// A batch arrives table by table, so each table's lookups are a segment that can be sorted alone,
+// by only as many low bits as tell its rows apart. That takes two passes for tables of up to 4M
+// rows, where one sort of the whole batch would take four.
+#pragma once
+
+#include <memory>
+
+#include "batch.h"
+#include "oprack/gpu.h"
+
+namespace oprack {
+
+// An entry holds a lookup's row, counted over all tables, above a tag. The tag is its bag, or its
+// position where that is needed too. A lookup that trains nothing has the row `total_rows`.
+struct GroupedLookups {
+  uint64_t* entries = nullptr;
+  uint32_t* bags = nullptr;  // By position. Null if the tags are bags.
+  int64_t count, total_rows;
+  int tag_bits;
+
+  GroupedLookups(const Tables& tables, const Batch& batch)
+      : count(batch.lookups),
+        total_rows(tables.total_rows),
+        tag_bits(std::bit_width<uint64_t>(tags_positions(batch) ? batch.lookups : batch.bags)) {}
+
+  static bool tags_positions(const Batch& batch) {
+    return batch.sample_weights != nullptr || batch.pooling == Pooling::kNone;
+  }
+  bool fits() const {
+    return count < UINT32_MAX && tag_bits + std::bit_width<uint64_t>(total_rows) <= 64;
+  }
+
+  OPRACK_HOST_DEVICE uint64_t pack(int64_t row, uint32_t tag) const {
+    return static_cast<uint64_t>(row) << tag_bits | tag;
+  }
+  OPRACK_HOST_DEVICE int64_t row_of(const Feature& feature, int64_t id) const {
+    return feature.rows > 0 ? feature.first_row + row_for(id, feature.rows) : total_rows;
+  }
+  // The entry of a lookup. This also notes its bag, if the tag cannot.
+  OPRACK_HOST_DEVICE uint64_t enter(int64_t row, uint32_t bag, uint32_t position) const {
+    if (bags) bags[position] = bag;
+    return pack(row, bags ? position : bag);
+  }
+
+  // Places outside the list have no row either.
+  OPRACK_HOST_DEVICE int64_t row(int64_t i) const {
+    return in_range(i, count) ? entries[i] >> tag_bits : total_rows;
+  }
+  OPRACK_HOST_DEVICE uint32_t tag(int64_t i) const {
+    return entries[i] & ((uint64_t{1} << tag_bits) - 1);
+  }
+  OPRACK_HOST_DEVICE uint32_t bag_of(uint32_t tag) const { return bags ? bags[tag] : tag; }
+  OPRACK_HOST_DEVICE bool starts_row(int64_t i) const {
+    return row(i) != total_rows && row(i) != row(i - 1);
+  }
+};
+
+// Segment 0 holds the positions before the first bag, and the last one those after the last bag.
+// In between, segment f + 1 holds feature f and all that follow it in the same table; their own
+// numbers go unused. If a table's features are not adjacent, all features are one segment.
+struct Segment {
+  Range positions;
+  int64_t next;  // The next used number; 0 if this one is unused.
+
+  OPRACK_HOST_DEVICE static int64_t count(const Tables& tables) { return tables.feature_count + 2; }
+
+  // `range_of(first, end)` gives the positions that those bags own.
+  template <typename RangeOf>
+  OPRACK_HOST_DEVICE static Segment numbered(int64_t number, const Tables& tables,
+                                             const Batch& batch, const RangeOf& range_of) {
+    const int64_t first = number - 1, features = tables.feature_count;
+    if (first < 0) return {{0, batch.owned().begin}, number + 1};
+    if (first == features) return {{batch.owned().end, batch.lookups}, number + 1};
+    const auto continues = [&](int64_t f) {
+      return tables.max_rows < 0 || tables.features[f].shares_table(tables.features[f - 1]);
+    };
+    if (first > 0 && continues(first)) return {};
+    int64_t end = first + 1;
+    while (end < features && continues(end)) ++end;
+    return {range_of(batch.first_bag(first * batch.ranks), batch.first_bag(end * batch.ranks)),
+            end + 1};
+  }
+};
+
+// A radix sort's passes. With none, each lookup finds its place by counting the smaller ones in
+// its segment: for a small batch, that one launch is quicker.
+struct GroupingPlan {
+  int passes, digit_bits;
+};
+
+inline GroupingPlan plan_radix_passes(int64_t max_rows, int64_t total_rows) {
+  constexpr int kLeastBits = 8, kMostBits = 11;
+  const uint64_t top = max_rows < 0 ? total_rows : std::max<int64_t>(max_rows - 1, 1);
+  const int bits = std::max<int>(std::bit_width(top), 1), passes = ceil_div(bits, kMostBits);
+  return {passes, std::max<int>(ceil_div(bits, passes), kLeastBits)};
+}
+
+inline GroupingPlan plan_grouping(int64_t lookups, int64_t features, int64_t max_rows,
+                                  int64_t total_rows) {
+  // The first limit bounds the cost when one table has all the lookups.
+  const bool small = lookups <= 32768 && lookups * lookups / features <= int64_t{1} << 26;
+  return small && max_rows >= 0 ? GroupingPlan{} : plan_radix_passes(max_rows, total_rows);
+}
+
+// On the GPU the memory is the call's scratch.
+GroupedLookups group_lookups(const Gpu& gpu, const Tables& tables, const Batch& batch);
+
+struct HostGroupedLookups : GroupedLookups {
+  HostGroupedLookups(const Tables& tables, const Batch& batch);
+
+ private:
+  std::unique_ptr<uint64_t[]> entry_memory_;
+  std::unique_ptr<uint32_t[]> bag_memory_;
+};
+
+}  // namespace oprack

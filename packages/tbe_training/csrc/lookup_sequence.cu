@@ -1,0 +1,76 @@
+// The forward without pooling: a gather of one row per position.
+#include "floats.cuh"
+#include "lanes.h"
+#include "lookup.h"
+#include "oprack/launch.cuh"
+
+namespace oprack {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kDepth = 4;
+
+// The row that a position reads, or null if it reads none.
+__device__ __forceinline__ const char* locate(const Lookup& p, int64_t position, bool audits) {
+  if (position >= p.batch.lookups) return nullptr;
+  const int64_t id = p.batch.indices[position];
+  if (!p.batch.owned().holds(position)) return nullptr;
+  const uint32_t slice = p.batch.slice_of(p.batch.owner_of(position));
+  const Feature& feature = p.tables.features[slice];
+  if (audits && !in_range(id, feature.rows)) p.audit_id(position, feature.rows);
+  if (feature.rows == 0) return nullptr;
+  return p.tables.first_row_of(feature) +
+         row_for(id, feature.rows) * feature.width * float_bytes(p.tables.dtype);
+}
+
+// A warp takes one span of 32 positions. Each lane finds one row, and then its groups copy them.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    sequence_lookup_kernel(const __grid_constant__ Lookup p, RowLanes group) {
+  __shared__ const char* addresses[kThreads];
+  enter_kernel();
+  if (global_thread() == 0) p.start.run();
+  for (int64_t bag = global_thread(); bag < p.batch.bags; bag += int64_t{gridDim.x} * kThreads) {
+    p.audit_offsets(bag);
+  }
+
+  const unsigned block = blockIdx.x / group.spans, span = blockIdx.x % group.spans;
+  const int64_t first_position = int64_t{block} * kThreads;
+  addresses[threadIdx.x] = locate(p, first_position + threadIdx.x, span == 0);
+  __syncwarp();
+
+  const int width = p.tables.max_width;
+  const int column = (span * kWarp + (threadIdx.x & (group.lanes - 1))) * kWidth;
+  if (column >= width) return;
+  const int groups = kWarp >> group.shift;
+  int place = threadIdx.x / kWarp * kWarp + (threadIdx.x % kWarp >> group.shift);
+  for (int done = 0; done < group.lanes; done += kDepth) {
+    Floats<kWidth> rows[kDepth];
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const char* row = addresses[place + i * groups];
+      if (row) rows[i].load(row, column, p.tables.dtype);
+    }
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i, place += groups) {
+      const int64_t position = first_position + place;
+      if (position >= p.batch.lookups) return;
+      rows[i].unpack(p.tables.dtype);
+      rows[i].template store<true>(p.output_at(position * width), column, p.output_dtype);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_sequence_lookup(const Gpu& gpu, const Lookup& p) {
+  dispatch_vector<float>(p.tables.width_divisor % 4 == 0, [&]<int kWidth>() {
+    const RowLanes group(p.tables.max_width / kWidth, kDepth);
+    // Without ids, there are still offsets to check and a step to start.
+    const int64_t threads = std::max<int64_t>({1, p.batch.lookups, p.batch.bags / 8});
+    launch(gpu, sequence_lookup_kernel<kWidth>, ceil_div(threads, kThreads) * group.spans, kThreads,
+           p, group);
+  });
+}
+
+}  // namespace oprack

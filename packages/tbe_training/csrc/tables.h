@@ -1,0 +1,55 @@
+// Where the tables, and arrays shaped like them, lie in memory.
+#pragma once
+
+#include "oprack/basics.h"
+
+namespace oprack {
+
+// One row of the int64 [features, 5] tensor that the Python module builds.
+struct Feature {
+  int64_t first_weight;  // Of its table, in a Store.
+  int64_t first_row;     // Of its table, counting the rows of all tables.
+  int64_t rows, width;
+  int64_t first_column;  // In the pooled output.
+
+  OPRACK_HOST_DEVICE bool shares_table(const Feature& other) const {
+    return first_row == other.first_row && rows == other.rows;
+  }
+};
+
+OPRACK_HOST_DEVICE constexpr int float_bytes(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : 2;
+}
+
+// One value per weight. Those of MANAGED tables come last, in an allocation of their own.
+struct Store {
+  char* near = nullptr;
+  char* managed = nullptr;
+  int64_t near_count = 0;
+
+  OPRACK_HOST_DEVICE char* at(int64_t i, DType dtype = DType::kFloat32) const {
+    return i < near_count ? near + i * float_bytes(dtype)
+                          : managed + (i - near_count) * float_bytes(dtype);
+  }
+  bool aligned() const { return aligned_to(kVectorBytes, near, managed); }
+};
+
+struct Tables {
+  const Feature* features;
+  int64_t feature_count;
+  Store weights;
+  DType dtype;
+  int64_t total_rows, total_width, max_width;
+  int64_t width_divisor;  // Divides every width; 1 if the weights are misaligned.
+  // The most rows in a table, or -1 unless the features of each table are adjacent.
+  int64_t max_rows;
+
+  OPRACK_HOST_DEVICE char* first_row_of(const Feature& feature) const {
+    return weights.at(feature.first_weight, dtype);
+  }
+};
+
+// A bad id reads and trains row 0. A table without rows skips its ids.
+OPRACK_HOST_DEVICE int64_t row_for(int64_t id, int64_t rows) { return in_range(id, rows) ? id : 0; }
+
+}  // namespace oprack

@@ -1,0 +1,126 @@
+"""What the fused and the dense module share."""
+
+import abc
+import functools
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from . import _conversion, _fakes  # noqa: F401
+from ._autograd import Batch
+from ._checkpoint import MismatchError, check_layout
+from ._layout import Layout
+from ._options import Options
+from .enums import PoolingMode, SparseType
+
+Self = TypeVar("Self", bound="TableModule")
+
+
+class TableModule(nn.Module, abc.ABC):
+    """Kernels never read the layout from a checkpoint, only from `Layout`."""
+
+    def __init__(self, layout: Layout, pooling_mode: PoolingMode) -> None:
+        super().__init__()
+        options = Options(type(self))
+        self._layout = layout
+        self.feature_table_map = layout.feature_tables
+        self.pooling_mode = options.choose("pooling_mode", pooling_mode, PoolingMode)
+        if self.pooling_mode == PoolingMode.NONE:
+            layout.require_one_width("pooling_mode=NONE", options)
+        self.total_D, self.max_D = sum(layout.feature_widths), max(layout.feature_widths)
+        self.uuid = str(uuid.uuid4())
+
+    @abc.abstractmethod
+    def split_embedding_weights(self) -> list[Tensor]:
+        """Return each table as a detached [rows, width] view of the storage."""
+
+    @classmethod
+    @abc.abstractmethod
+    def _on_device(
+        cls: type[Self], shapes: list[tuple[int, int]], device: torch.device, **options: Any
+    ) -> Self:
+        """Build tables of these shapes there."""
+
+    @classmethod
+    def from_embeddings(
+        cls: type[Self], modules: Iterable[nn.EmbeddingBag | nn.Embedding], **options: Any
+    ) -> Self:
+        """Return one module with a feature for each of `modules`, and a copy of their weights.
+
+        They are all `nn.EmbeddingBag` of mode "sum", all of mode "mean", or all `nn.Embedding`.
+        Those that share a weight share a table. Their device and dtype carry over, unless
+        `options`, the constructor's keyword arguments, give a `device` or `weights_precision`.
+        """
+        weights, feature_tables, pooling = _conversion.read(list(modules), Options(cls))
+        options.setdefault("weights_precision", SparseType.from_dtype(weights[0].dtype))
+        module = cls._on_device(
+            [(weight.shape[0], weight.shape[1]) for weight in weights],
+            torch.device(options.pop("device", weights[0].device)),
+            feature_table_map=feature_tables,
+            pooling_mode=pooling,
+            **options,
+        )
+        for table, weight in zip(module.split_embedding_weights(), weights, strict=True):
+            table.copy_(weight.detach())
+        return module
+
+    def to_embeddings(self, device: torch.device | str | None = None) -> nn.ModuleList:
+        """Return an `nn.EmbeddingBag` per feature, or without pooling an `nn.Embedding`.
+
+        They hold a copy of the tables, on `device` if it is given.
+        """
+        tables = [table.to(device, copy=True) for table in self.split_embedding_weights()]
+        return _conversion.write(tables, self.feature_table_map, self.pooling_mode)
+
+    def _batch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        feature_requires_grad: Tensor | None,
+        sizes: Sequence[Sequence[int]] | None,
+        unique_rows: int | None = None,
+    ) -> Batch:
+        if feature_requires_grad is not None and feature_requires_grad.dtype == torch.bool:
+            feature_requires_grad = feature_requires_grad.int()
+        if sizes is None:
+            return Batch(indices, offsets, feature_requires_grad, (), (), unique_rows)
+        widths = self._layout.feature_widths
+        counts = [len(per_rank) for per_rank in sizes]
+        if len(counts) != len(widths) or not 0 < min(counts) == max(counts):
+            Options(type(self)).invalid(
+                f"batch_size_per_feature_per_rank must have a size per rank for each of the "
+                f"{len(widths)} features, but its lists have the lengths {counts}"
+            )
+        flat = tuple(size for per_rank in sizes for size in per_rank)
+        return Batch(indices, offsets, feature_requires_grad, flat, widths, unique_rows)
+
+    def _sample_weights(self, given: Tensor | None) -> Tensor | None:
+        return None if given is None or self.pooling_mode == PoolingMode.NONE else given.float()
+
+    def _describe(self, values: dict[str, list[int]], device: torch.device) -> None:
+        """Register buffers that only describe the layout."""
+        for name, numbers in values.items():
+            narrow = name == "D_offsets" or name.endswith("_placements")
+            dtype = torch.int32 if narrow else torch.int64
+            self.register_buffer(name, torch.tensor(numbers, dtype=dtype, device=device))
+
+    @abc.abstractmethod
+    def _load(
+        self, state_dict: dict[str, Any], prefix: str, assign: bool, load: Callable[[], None]
+    ) -> None:
+        """Load a checkpoint of these tables. `load` hands `state_dict` to torch."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, errors = rest[0], rest[-1]
+        load = functools.partial(super()._load_from_state_dict, state_dict, prefix, *rest)
+        try:
+            check_layout(state_dict, prefix, self._layout)
+            self._load(state_dict, prefix, metadata.get("assign_to_params_buffers", False), load)
+        except MismatchError as error:
+            errors.append(str(error))
+
+    def extra_repr(self) -> str:
+        return f"{self._layout.shapes}, {self.pooling_mode.name}"
