@@ -1,8 +1,8 @@
-"""Training steps (forward, backward and update) in fp32, with int32 ids and SUM pooling."""
+"""Training steps (forward, backward and update) and forwards, with fp32 output."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 
@@ -13,8 +13,8 @@ from torch.nn import functional
 from oprack import tbe_training
 from oprack.bench import Race, Row, find_peer, size_of
 
-Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-LEARNING_RATE, EPS = 0.01, 1e-8
+Step = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+LEARNING_RATE, EPS, BETA1, BETA2 = 0.01, 1e-8, 0.9, 0.999
 M = 1_000_000
 
 
@@ -24,8 +24,13 @@ class Workload:
     width: int
     batch: int
     ids_per_bag: list[int]
-    zipf: float  # 0 is uniform.
-    optimizer: str
+    zipf: float  # 0 is uniform, and infinity is one id.
+    optimizer: str = "EXACT_ROWWISE_ADAGRAD"
+    dtype: torch.dtype = torch.float32
+    pooled: bool = True
+    index_dtype: torch.dtype = torch.int32
+    trains: bool = True  # Otherwise the forward runs alone, with autograd recording.
+    against_torch: bool = True
 
 
 # Criteo-like.
@@ -33,10 +38,12 @@ DLRM_ROWS = [4 * M, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 4 * M, 3067956
 DLRM_ROWS += [11938, 155, 4, 976, 14, 4 * M, 4 * M, 4 * M, 590152, 12973, 108, 36]
 DLRM_IDS = [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1]
 WORKLOADS = {
-    "uniform": Workload([M] * 32, 128, 4096, [20] * 32, 0, "EXACT_ROWWISE_ADAGRAD"),
-    "zipf": Workload([M] * 32, 128, 4096, [20] * 32, 1.15, "EXACT_ROWWISE_ADAGRAD"),
-    "dlrm": Workload(DLRM_ROWS, 128, 8192, DLRM_IDS, 1.05, "EXACT_ROWWISE_ADAGRAD"),
+    "uniform": Workload([M] * 32, 128, 4096, [20] * 32, 0),
+    "zipf": Workload([M] * 32, 128, 4096, [20] * 32, 1.15),
+    "dlrm": Workload(DLRM_ROWS, 128, 8192, DLRM_IDS, 1.05),
+    "half": Workload([M] * 64, 64, 4096, [10] * 64, 1.05, dtype=torch.float16),
     "narrow": Workload([M] * 100, 16, 8192, [2] * 100, 1.05, "EXACT_SGD"),
+    "sequence": Workload([M] * 4, 128, 1024, [200] * 4, 1.05, "ADAM", pooled=False),
     "small": Workload([100_000] * 26, 64, 512, [1] * 26, 1.05, "EXACT_SGD"),
 }
 
@@ -54,7 +61,7 @@ def id_sampler(rows: int, count: int, exponent: float, device: str) -> Callable[
 
 
 def fused_step(library: ModuleType, w: Workload, initial: Tensor, grad: Tensor) -> Step:
-    """oprack and FBGEMM take the same arguments."""
+    """oprack and FBGEMM take the same arguments. Both round fp16 tables stochastically."""
     place = (library.EmbeddingLocation.HOST, library.ComputeDevice.CPU)
     if grad.is_cuda:
         place = (library.EmbeddingLocation.DEVICE, library.ComputeDevice.CUDA)
@@ -64,14 +71,18 @@ def fused_step(library: ModuleType, w: Workload, initial: Tensor, grad: Tensor) 
         optimizer=optimizers[w.optimizer],
         learning_rate=LEARNING_RATE,
         eps=EPS,
-        embedding_table_index_type=torch.int32,
-        embedding_table_offset_type=torch.int32,
+        weights_precision=library.SparseType.from_dtype(w.dtype),
+        pooling_mode=library.PoolingMode.SUM if w.pooled else library.PoolingMode.NONE,
+        embedding_table_index_type=w.index_dtype,
+        embedding_table_offset_type=w.index_dtype,
     )
     weights = (module.weights_dev if grad.is_cuda else module.weights_host).detach()
     weights.copy_(initial)
 
-    def step(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    def step(indices: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
         output = module(indices, offsets)
+        if not w.trains:
+            return (output,)
         output.backward(grad)
         return output, weights
 
@@ -79,65 +90,100 @@ def fused_step(library: ModuleType, w: Workload, initial: Tensor, grad: Tensor) 
 
 
 def torch_step(w: Workload, weights: Tensor, grad: Tensor) -> Step:
-    """PyTorch's quickest way: all tables as one EmbeddingBag, with a sparse gradient."""
+    """PyTorch's quickest way: all tables as one, with a sparse gradient."""
     table = weights.view(-1, w.width).requires_grad_()
-    state = weights.new_zeros(len(table))
+    sums = torch.zeros(len(table), device=table.device)
+    moments = table.new_zeros(2 if w.optimizer == "ADAM" else 0, *table.shape)
+    steps = itertools.count(1)
     starts = torch.tensor([0, *itertools.accumulate(w.rows[:-1])])
     shift = starts.repeat_interleave(torch.tensor(w.ids_per_bag) * w.batch).to(weights.device)
 
-    def step(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ids: Tensor, offsets: Tensor) -> Tensor:
+        if not w.pooled:
+            return functional.embedding(ids, table, sparse=True)
         bags = functional.embedding_bag(
-            indices + shift,
-            table,
-            offsets.long(),
-            mode="sum",
-            sparse=True,
-            include_last_offset=True,
+            ids, table, offsets.long(), mode="sum", sparse=True, include_last_offset=True
         )
-        output = bags.view(len(w.rows), w.batch, w.width).transpose(0, 1).flatten(1)
+        return bags.view(len(w.rows), w.batch, w.width).transpose(0, 1).flatten(1).float()
+
+    def directions(sparse: Tensor) -> tuple[Tensor, Tensor]:
+        if w.optimizer == "EXACT_SGD":
+            return sparse._indices()[0], sparse._values()
+        sparse = sparse.coalesce()
+        rows, g = sparse.indices()[0], sparse.values().float()
+        if w.optimizer == "ADAM":
+            t = next(steps)
+            first = moments[0, rows] = moments[0, rows].lerp_(g, 1 - BETA1)
+            second = moments[1, rows] = moments[1, rows].lerp_(g.square(), 1 - BETA2)
+            return rows, first / (1 - BETA1**t) / ((second / (1 - BETA2**t)).sqrt_() + EPS)
+        sums[rows] += g.square().mean(1)
+        return rows, g.div_(sums[rows, None].sqrt() + EPS).to(w.dtype)
+
+    def step(indices: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+        output = forward(indices + shift, offsets)
+        if not w.trains:
+            return (output,)
         (sparse,) = torch.autograd.grad(output, table, grad)
         with torch.no_grad():
-            if w.optimizer == "EXACT_SGD":
-                table.index_add_(0, sparse._indices()[0], sparse._values(), alpha=-LEARNING_RATE)
-            else:
-                sparse = sparse.coalesce()
-                rows, sums = sparse.indices()[0], sparse.values()
-                state[rows] += sums.square().mean(1)
-                sums /= state[rows, None].sqrt() + EPS
-                table.index_add_(0, rows, sums, alpha=-LEARNING_RATE)
+            table.index_add_(0, *directions(sparse), alpha=-LEARNING_RATE)
         return output, weights
 
     return step
 
 
-def training_step(w: Workload, device: str) -> Race:
+def race(w: Workload, device: str) -> Race:
     samplers = [
         id_sampler(rows, ids * w.batch, w.zipf, device)
         for rows, ids in zip(w.rows, w.ids_per_bag, strict=True)
     ]
     lengths = torch.tensor(w.ids_per_bag, device=device).repeat_interleave(w.batch)
-    offsets = functional.pad(lengths.cumsum(0), (1, 0)).int()
-    weights = torch.empty(sum(w.rows) * w.width, device=device).uniform_(-0.01, 0.01)
-    grad = torch.randn(w.batch, len(w.rows) * w.width, device=device)
+    offsets = functional.pad(lengths.cumsum(0), (1, 0)).to(w.index_dtype)
+    weights = torch.empty(sum(w.rows) * w.width, dtype=w.dtype, device=device).uniform_(-0.01, 0.01)
+    shape = (w.batch, len(w.rows) * w.width) if w.pooled else (int(offsets[-1]), w.width)
+    grad = torch.randn(shape, device=device)
 
-    ids = [sample() for sample in samplers]
-    distinct = sum(len(table.unique()) for table in ids)
+    def inputs() -> tuple[Tensor, Tensor]:
+        return torch.cat([sample() for sample in samplers]).to(w.index_dtype), offsets.clone()
+
+    # The forward reads each distinct row. The update reads and writes it, and Adam's two moments.
+    distinct = sum(len(sample().unique()) for sample in samplers)
+    visits = 1 + w.trains * (6 if w.optimizer == "ADAM" else 2)
+    streams = (1 + w.trains) * size_of(grad, *inputs())
     peer = find_peer("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     return Race(
-        inputs=lambda: (torch.cat([sample() for sample in samplers]), offsets.clone()),
+        inputs=inputs,
         sides={
             "oprack": fused_step(tbe_training, w, weights, grad),
             "fbgemm": peer and fused_step(peer, w, weights, grad),
-            "torch": torch_step(w, weights, grad),
+            "torch": torch_step(w, weights, grad) if w.against_torch else None,
         },
-        # Each distinct row is read by the forward, and read and written by the update.
-        floor_bytes=3 * distinct * w.width * 4 + 2 * size_of(grad, offsets, *ids),
-        tolerance=1e-4,
+        floor_bytes=visits * distinct * w.width * w.dtype.itemsize + streams,
+        # Each side rounds an fp16 table its own way.
+        tolerance=1e-4 if w.dtype == torch.float32 else torch.finfo(w.dtype).eps,
         training=True,
     )
 
 
+def variant(op: str, name: str, **changes: object) -> Row:
+    workload = replace(WORKLOADS[name], against_torch=False, **changes)  # type: ignore[arg-type]
+    return Row(op, name, partial(race, workload), in_mean=False)
+
+
+def on_cpu(name: str) -> Row:
+    workload = replace(WORKLOADS[name], against_torch=False)
+    workload.rows = [min(rows, max(rows // 8, 1000)) for rows in workload.rows]
+    return Row("step, 1/8 of the rows", name, partial(race, workload), cpu_only=True, in_mean=False)
+
+
 ROWS = [
-    Row("training step", name, partial(training_step, workload), small=name == "small")
-    for name, workload in WORKLOADS.items()
+    *(
+        Row("training step", name, partial(race, workload), small=name == "small")
+        for name, workload in WORKLOADS.items()
+    ),
+    *(variant("forward", name, trains=False) for name in WORKLOADS),
+    *(variant("step, int64 ids", name, index_dtype=torch.int64) for name in WORKLOADS),
+    *(variant("step, 10x the batch", name, batch=10 * w.batch) for name, w in WORKLOADS.items()),
+    variant("step, one id", "zipf", zipf=float("inf")),
+    on_cpu("zipf"),
+    on_cpu("dlrm"),
 ]
