@@ -20,9 +20,10 @@ void run_update(Call& call, const Inputs& in, const Update& p, const DistinctRow
         update_cpu(p, grouped);
       },
       [&](const auto& gpu) {
-        const GroupedLookups grouped = group_lookups(gpu, p.tables, p.batch);
+        const UpdateSchedule schedule(p, in.rising_widths);
+        const GpuGroupedLookups grouped(gpu, p.tables, p.batch, schedule.partial_bytes);
         if (list) launch_list_rows(gpu, grouped, *list);
-        launch_update(gpu, p, grouped, in.rising_widths);
+        for (const Sweep& sweep : schedule.sweeps) launch_sweep(gpu, p, grouped, sweep);
       });
 }
 

@@ -104,8 +104,12 @@ inline GroupingPlan plan_grouping(int64_t lookups, int64_t features, int64_t max
   return small && max_rows >= 0 ? GroupingPlan{} : plan_radix_passes(max_rows, total_rows);
 }
 
-// On the GPU the memory is the call's scratch.
-GroupedLookups group_lookups(const Gpu& gpu, const Tables& tables, const Batch& batch);
+// Its memory is the call's scratch. What the grouping no longer needs serves as `spare`.
+struct GpuGroupedLookups : GroupedLookups {
+  GpuGroupedLookups(const Gpu& gpu, const Tables& tables, const Batch& batch, int64_t spare_bytes);
+
+  void* spare;
+};
 
 struct HostGroupedLookups : GroupedLookups {
   HostGroupedLookups(const Tables& tables, const Batch& batch);

@@ -179,12 +179,13 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
                               feature.width, gradient);
 }
 
-void launch_sweep(const Gpu& gpu, const Update& update, const GroupedLookups& grouped,
-                  Range widths) {
-  const int64_t width = widths.end - 1;
-  const UpdatePlan plan = plan_update(width, update.vectorizable(), grouped.count);
-  const int64_t tiles = ceil_div(grouped.count, plan.tile);
-  const UpdateWork p{update, grouped, widths, plan, gpu.allocate<float>(2 * tiles * width)};
+}  // namespace
+
+void launch_sweep(const Gpu& gpu, const Update& update, const GpuGroupedLookups& grouped,
+                  const Sweep& sweep) {
+  const UpdatePlan plan = sweep.plan;
+  const int64_t tiles = sweep.tiles, width = sweep.widths.end - 1;
+  const UpdateWork p{update, grouped, sweep.widths, plan, static_cast<float*>(grouped.spare)};
   if (plan.slots > 0) launch_held_tiles(gpu, p, tiles);
   dispatch_optimizer(p.optimizer, [&]<typename Optimizer>() {
     dispatch_vector<float>(p.vectorizable(), [&]<int kWidth>() {
@@ -197,17 +198,6 @@ void launch_sweep(const Gpu& gpu, const Update& update, const GroupedLookups& gr
       launch(gpu, long_runs_kernel<kWidth, Optimizer>, tiles - 1, threads, p, folds);
     });
   });
-}
-
-}  // namespace
-
-void launch_update(const Gpu& gpu, const Update& update, const GroupedLookups& grouped,
-                   const std::vector<int64_t>& rising_widths) {
-  Range widths{};
-  for (const int64_t widest : plan_sweeps(rising_widths, update.vectorizable())) {
-    widths = {widths.end, widest + 1};
-    launch_sweep(gpu, update, grouped, widths);
-  }
 }
 
 }  // namespace oprack

@@ -89,8 +89,29 @@ inline std::vector<int64_t> plan_sweeps(const std::vector<int64_t>& rising_width
   return widest;
 }
 
+struct Sweep {
+  Range widths;
+  UpdatePlan plan;
+  int64_t tiles;
+};
+
+// The GPU's work, and the memory for the two partial sums that each tile can leave.
+struct UpdateSchedule {
+  std::vector<Sweep> sweeps;
+  int64_t partial_bytes = 0;
+
+  UpdateSchedule(const Update& p, const std::vector<int64_t>& rising_widths) {
+    for (const int64_t widest : plan_sweeps(rising_widths, p.vectorizable())) {
+      const UpdatePlan plan = plan_update(widest, p.vectorizable(), p.batch.lookups);
+      const int64_t tiles = ceil_div(p.batch.lookups, plan.tile);
+      sweeps.push_back({{sweeps.empty() ? 0 : sweeps.back().widths.end, widest + 1}, plan, tiles});
+      partial_bytes = std::max<int64_t>(partial_bytes, 2 * tiles * widest * sizeof(float));
+    }
+  }
+};
+
 void update_cpu(const Update& update, const GroupedLookups& grouped);
-void launch_update(const Gpu& gpu, const Update& update, const GroupedLookups& grouped,
-                   const std::vector<int64_t>& rising_widths);
+void launch_sweep(const Gpu& gpu, const Update& update, const GpuGroupedLookups& grouped,
+                  const Sweep& sweep);
 
 }  // namespace oprack

@@ -39,6 +39,36 @@ struct HostRow {
   }
 };
 
+// These three are kept out of line, or they would be compiled again for every optimizer.
+
+[[gnu::noinline]] void add_gradients(float* sum, std::span<const Addend> addends, DType dtype,
+                                     int64_t width, const Hyperparameters& h) {
+  if (h.clips) {
+    vectorized(
+        [&] { add_rows(sum, addends, dtype, width, [h](float g) { return h.clipped(g); }); });
+  } else {
+    vectorized([&] { add_rows(sum, addends, dtype, width, [](float g) { return g; }); });
+  }
+}
+
+[[gnu::noinline]] void widen(float* row, const Target& target, DType dtype, int64_t width) {
+  vectorized([&] {
+    read_row(target.weights, dtype, width, [row](int64_t c, float value) { row[c] = value; });
+  });
+}
+
+[[gnu::noinline]] void round_back(float* row, const Target& target, DType dtype, int64_t width,
+                                  bool dithers) {
+  const auto dither_row = [row, width, noise = target.noise]<DType kDtype>() {
+    for (int c = 0; c < width; ++c) row[c] = dither<kDtype>(row[c], noise * column_noise(c));
+  };
+  vectorized([&] {
+    if (dithers && dtype == DType::kFloat16) dither_row.template operator()<DType::kFloat16>();
+    if (dithers && dtype == DType::kBFloat16) dither_row.template operator()<DType::kBFloat16>();
+    write_row(target.weights, dtype, width, [row](int64_t c) { return row[c]; });
+  });
+}
+
 // Lookups of one row that are added in one go.
 struct Stretch {
   int end;
@@ -112,7 +142,8 @@ class RowUpdater {
         if (i + kRowsAhead < list.stretch_count) fetch(list.stretches[i + kRowsAhead]);
         if (i < 0) continue;
         const Stretch& stretch = list.stretches[i];
-        add({list.addends + begin, list.addends + stretch.end}, stretch.width);
+        add_gradients(sum_, {list.addends + begin, list.addends + stretch.end}, p_.grad_dtype,
+                      stretch.width, h_);
         begin = stretch.end;
         if (!stretch.ends_run || stretch.width == 0) continue;
         step(stretch.target, stretch.width);
@@ -130,35 +161,18 @@ class RowUpdater {
     if (target.second) fetch_row(target.second, Optimizer::kHasSecond ? state_bytes : 1);
   }
 
-  void add(std::span<const Addend> addends, int64_t width) {
-    if (const Hyperparameters h = h_; h.clips) {
-      add_rows(sum_, addends, p_.grad_dtype, width, [&](float g) { return h.clipped(g); });
-    } else {
-      add_rows(sum_, addends, p_.grad_dtype, width, [](float g) { return g; });
-    }
-  }
-
   void step(const Target& target, int64_t width) {
     const Hyperparameters h = h_;
     const DType dtype = p_.tables.dtype;
-    float* weights = dtype == DType::kFloat32 ? reinterpret_cast<float*>(target.weights) : widened_;
-    if (dtype != DType::kFloat32) {
-      read_row(target.weights, dtype, width, [&](int64_t c, float value) { weights[c] = value; });
-    }
-    HostRow<Optimizer> row{width, sum_, weights, reinterpret_cast<float*>(target.first),
-                           reinterpret_cast<float*>(target.second)};
+    const bool in_place = dtype == DType::kFloat32;
+    if (!in_place) widen(widened_, target, dtype, width);
+    HostRow<Optimizer> row{
+        width, sum_, in_place ? reinterpret_cast<float*>(target.weights) : widened_,
+        reinterpret_cast<float*>(target.first), reinterpret_cast<float*>(target.second)};
     float unused = 0;
     float& state = Optimizer::kHasRowState ? *target.row_state<Optimizer>() : unused;
     state = Optimizer::step(h, row, state);
-    if (dtype == DType::kFloat32) return;
-
-    const auto dither_row = [&, noise = target.noise]<DType kDtype>() {
-      for (int c = 0; c < width; ++c)
-        weights[c] = dither<kDtype>(weights[c], noise * column_noise(c));
-    };
-    if (h.dithers && dtype == DType::kFloat16) dither_row.template operator()<DType::kFloat16>();
-    if (h.dithers && dtype == DType::kBFloat16) dither_row.template operator()<DType::kBFloat16>();
-    write_row(target.weights, dtype, width, [&](int64_t c) { return weights[c]; });
+    if (!in_place) round_back(widened_, target, dtype, width, h.dithers);
   }
 
   const Update p_;

@@ -85,7 +85,9 @@ class TestBoth:
         module = make(device)
         compiled = torch.compile(module, fullgraph=make is dense, dynamic=True)
         for size in (9, 20):
-            check_gradient(module, *batch_for(module, size), call=compiled)
+            indices, offsets = batch_for(module, size)
+            weights = torch.randn(len(indices), device=device, requires_grad=True)
+            check_gradient(module, indices, offsets, weights, call=compiled)
 
     def test_exported(self, make, device):
         module = make(device)
@@ -99,6 +101,14 @@ class TestBoth:
         module(indices, offsets, weights).sum().backward()
         assert weights.grad.any()
         assert table_parameter(module).grad is None
+
+    def test_changing_the_rows_before_a_sample_gradient_is_an_error(self, make, device):
+        module = make(device)
+        indices, offsets = batch_for(module, 5)
+        output = module(indices, offsets, torch.ones(len(indices), device=device).requires_grad_())
+        module.init_embedding_weights_uniform(0, 1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output.sum().backward()
 
     def test_moved_copied_and_loaded(self, make, device):
         module = make("cpu")

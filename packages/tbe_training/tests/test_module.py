@@ -52,6 +52,15 @@ def test_sample_weights_are_ignored_without_pooling(device):
     assert_same_bits(module(indices, offsets, weights), module(indices, offsets))
 
 
+def test_frozen_tables_give_sample_gradients_and_stay(device):
+    module = build(SHAPES, device).requires_grad_(False)
+    twin, (indices, offsets) = Twin(module), batch_for(module, 9)
+    weights = torch.ones(len(indices), device=device, requires_grad=True)
+    module(indices, offsets, weights).sum().backward()
+    assert_close(weights.grad, twin.gradients(indices, offsets, torch.ones(9, 24))[2])
+    twin.assert_same_state()
+
+
 def test_a_second_derivative_is_an_error():
     module = build(SHAPES)
     indices, offsets = batch_for(module, 3)

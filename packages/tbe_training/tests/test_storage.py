@@ -9,7 +9,12 @@ import pytest
 import torch
 from tbe_twin import ADAM, FUSED, SGD, Twin, assert_close, batch_for, build, name_of, stored
 
-from oprack.tbe_training import EmbOptimType, PoolingMode, SparseType
+from oprack.tbe_training import (
+    DenseTableBatchedEmbeddingBagsCodegen,
+    EmbOptimType,
+    PoolingMode,
+    SparseType,
+)
 from oprack.testing import assert_same_bits
 
 SHAPES = [(5, 4), (7, 8)]
@@ -142,6 +147,20 @@ def test_damaged_checkpoint_is_refused_whole(change, message):
     with pytest.raises(RuntimeError, match=message):
         module.load_state_dict(build(SHAPES).state_dict() | change)
     assert_same_bits(stored(module), before)
+
+
+@pytest.mark.parametrize("name", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "dense"])
+def test_what_fbgemm_saved_loads(device, name):
+    """The file has each `state_dict()`, and its tables and states as FBGEMM split them."""
+    state, tables, states = torch.load(SAVED / "fbgemm-1.8.0.pt")[name]
+    options = {"feature_table_map": [0, 0, 1], "weights_precision": SparseType.FP16}
+    if name == "dense":
+        module = DenseTableBatchedEmbeddingBagsCodegen(SHAPES, device=device, **options)
+    else:
+        module = build(SHAPES, device, optimizer=EmbOptimType[name], **options)
+    module.load_state_dict(state)
+    assert_same_bits(module.split_embedding_weights(), tables)
+    assert_same_bits(getattr(module, "split_optimizer_states", list)(), states)
 
 
 def test_what_0_1_0_saved_still_works(device):

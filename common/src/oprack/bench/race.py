@@ -87,6 +87,7 @@ def run_row(wheel: str, row: Row, device: str, rounds: int, copy_rate: float) ->
         if race.training:
             peaks = {name: timing.peak_bytes(side, sets[0]) for name, side in sides.items()}
     eager = {name: timing.eager_timer(side, sets, device) for name, side in sides.items()}
-    eager_us = timing.medians(eager, max(rounds // 3, 1))
+    # A backward hands over to autograd's thread, which makes its host time the noisier.
+    eager_us = timing.medians(eager, rounds if race.training and gpu else max(rounds // 3, 1))
     floor = race.floor_bytes / copy_rate
     return Result(wheel, row.op, row.shape, gpu, eager_us, floor, race.flops, row.in_mean, peaks)

@@ -80,18 +80,25 @@ class _Lookup(torch.autograd.Function):
         settings: Settings,
     ) -> Tensor:
         output, snapshot = _forward(sample_weights, tables, batch, settings, True)
+        # Saving the parameter makes it an error to change it before a backward that reads it.
+        read = parameter if sample_weights is not None and sample_weights.requires_grad else None
         ctx.save_for_backward(
-            batch.indices, batch.offsets, batch.feature_requires_grad, sample_weights, snapshot
+            batch.indices,
+            batch.offsets,
+            batch.feature_requires_grad,
+            sample_weights,
+            snapshot,
+            read,
         )
         # Not saved like the rest: another step may rightly change them before this backward.
-        ctx.tables = tables._replace(hyperparameters=None, bad_count=None)  # type: ignore[arg-type]
+        ctx.tables = tables
         ctx.sizes, ctx.unique_rows = (batch.batch_sizes, batch.widths), batch.unique_rows
         ctx.settings = settings
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        indices, offsets, feature_requires_grad, sample_weights, snapshot = ctx.saved_tensors
+        indices, offsets, feature_requires_grad, sample_weights, snapshot, _ = ctx.saved_tensors
         tables, settings, weights = ctx.tables, ctx.settings, ctx.tables.weights
         weighs = sample_weights is not None and ctx.needs_input_grad[1]
         if torch.is_grad_enabled():
@@ -108,11 +115,13 @@ class _Lookup(torch.autograd.Function):
             snapshot,
             grad_output,
         )
-        sample_gradient = gradient = None
+        sample_gradient = None
         if weighs:  # From the rows as they are before the update.
             sample_gradient = ops._tbe_sample_gradient.default(
                 weights, *shared, feature_requires_grad, tables.managed, *ctx.sizes
             )
+        if not ctx.needs_input_grad[0]:  # The tables are frozen.
+            return None, sample_gradient, None, None, None
         if settings.backward == "fused":
             ops._tbe_update.default(
                 weights,
@@ -128,10 +137,10 @@ class _Lookup(torch.autograd.Function):
             )
             # An empty gradient rather than None, so that DDP sees the placeholder as used.
             gradient = snapshot.new_empty(0)
-        elif settings.backward == "dense" and ctx.needs_input_grad[0]:
+        elif settings.backward == "dense":
             gradient = torch.zeros_like(weights)
             ops._tbe_update.default(gradient, *shared, 0, None, None, sample_weights, *ctx.sizes)
-        elif ctx.needs_input_grad[0]:
+        else:
             most = min(len(indices), len(weights))
             capacity = most if ctx.unique_rows is None else min(most, ctx.unique_rows)
             rows, values = ops._tbe_sparse_gradient.default(
