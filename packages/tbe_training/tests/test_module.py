@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from tbe_twin import ADAGRAD, ADAM, PLACES, SGD, Twin, assert_close, batch_for, build, name_of
+from torch.nn.parallel import DistributedDataParallel
 
 from oprack.tbe_training import (
     EmbOptimType,
@@ -59,6 +60,30 @@ def test_frozen_tables_give_sample_gradients_and_stay(device):
     module(indices, offsets, weights).sum().backward()
     assert_close(weights.grad, twin.gradients(indices, offsets, torch.ones(9, 24))[2])
     twin.assert_same_state()
+
+
+def test_the_placeholder_always_has_a_gradient(device):
+    module = build(SHAPES, device)
+    (placeholder,) = module.parameters()
+    for _ in range(2):
+        module(*batch_for(module, 9)).sum().backward()
+        assert placeholder.grad.shape == (0,)
+        assert torch.autograd.grad(module(*batch_for(module, 9)).sum(), placeholder)[0].shape == (
+            0,
+        )
+
+
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_ddp_accepts_the_placeholder(tmp_path, finds_unused):
+    module = build(SHAPES)
+    twin, store = Twin(module), f"file://{tmp_path}/store"
+    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+    try:
+        wrapped = DistributedDataParallel(module, find_unused_parameters=finds_unused)
+        for _ in range(3):
+            twin.train_both(*batch_for(module, 9), call=wrapped)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_second_derivative_is_an_error():

@@ -1,4 +1,7 @@
-"""The lookup, and its three backwards: a fused step, a dense gradient, or a sparse one."""
+"""The lookup, and its three backwards: a fused step, a dense gradient, or a sparse one.
+
+A small step is bound by the host, so the usual path here does as little as it can.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -7,6 +10,9 @@ import torch
 from torch import Tensor
 
 from ._runtime import ops
+
+_lookup = ops._tbe_lookup.default
+_update = ops._tbe_update.default
 
 
 class Settings(NamedTuple):
@@ -48,25 +54,54 @@ class Batch(NamedTuple):
 def _forward(
     sample_weights: Tensor | None, tables: Tables, batch: Batch, settings: Settings, trains: bool
 ) -> tuple[Tensor, Tensor]:
-    return ops._tbe_lookup.default(
-        tables.weights,
-        tables.features,
-        settings.layout,
-        batch.indices,
-        batch.offsets,
-        settings.pooling_mode,
-        settings.bounds_mode,
-        tables.hyperparameters,
-        tables.bad_count,
-        settings.output_dtype,
-        tables.managed,
-        sample_weights,
-        batch.batch_sizes,
-        batch.widths,
-        tables.step,
-        tables.rounding_state if trains else None,
-        settings.backward == "dense",
+    weights, features, hyperparameters, bad_count, managed, step, rounding_state = tables[:7]
+    indices, offsets, _, batch_sizes, widths, _ = batch
+    layout, pooling_mode, bounds_mode, _, output_dtype, backward = settings
+    rounding_state = rounding_state if trains else None
+    rare: tuple[Any, ...] = ()
+    if (
+        backward == "dense"
+        or batch_sizes
+        or not (managed is sample_weights is step is rounding_state is None)
+    ):
+        rare = (
+            managed,
+            sample_weights,
+            batch_sizes,
+            widths,
+            step,
+            rounding_state,
+            backward == "dense",
+        )
+    return _lookup(
+        weights,
+        features,
+        layout,
+        indices,
+        offsets,
+        pooling_mode,
+        bounds_mode,
+        hyperparameters,
+        bad_count,
+        output_dtype,
+        *rare,
     )
+
+
+def _table_gradient(
+    weights: Tensor, shared: tuple[Any, ...], sample_weights: Tensor | None, ctx: Any
+) -> Tensor:
+    _, settings, batch_sizes, widths, unique_rows = ctx.others
+    if settings.backward == "dense":
+        gradient = torch.zeros_like(weights)
+        _update(gradient, *shared, 0, None, None, sample_weights, batch_sizes, widths)
+        return gradient
+    most = min(len(shared[2]), len(weights))
+    capacity = most if unique_rows is None else min(most, unique_rows)
+    rows, values = ops._tbe_sparse_gradient.default(
+        weights, *shared, capacity, sample_weights, batch_sizes, widths
+    )
+    return torch.sparse_coo_tensor(rows[None], values, weights.shape, check_invariants=False)
 
 
 class _Lookup(torch.autograd.Function):
@@ -75,81 +110,62 @@ class _Lookup(torch.autograd.Function):
         ctx: Any,
         parameter: Tensor,
         sample_weights: Tensor | None,
-        tables: Tables,
-        batch: Batch,
-        settings: Settings,
+        inputs: tuple[Tables, Batch, Settings],
     ) -> Tensor:
+        tables, batch, settings = inputs
         output, snapshot = _forward(sample_weights, tables, batch, settings, True)
-        # Saving the parameter makes it an error to change it before a backward that reads it.
-        read = parameter if sample_weights is not None and sample_weights.requires_grad else None
-        ctx.save_for_backward(
-            batch.indices,
-            batch.offsets,
-            batch.feature_requires_grad,
-            sample_weights,
-            snapshot,
-            read,
-        )
-        # Not saved like the rest: another step may rightly change them before this backward.
-        ctx.tables = tables
-        ctx.sizes, ctx.unique_rows = (batch.batch_sizes, batch.widths), batch.unique_rows
-        ctx.settings = settings
+        saved: tuple[Tensor | None, ...] = (batch.indices, batch.offsets, snapshot)
+        if sample_weights is not None:
+            # Saving the parameter makes it an error to change it before a backward that reads it.
+            read = parameter if sample_weights.requires_grad else None
+            saved += (sample_weights, batch.feature_requires_grad, read)
+        ctx.save_for_backward(*saved)
+        # The tables are not saved like the rest: another step may rightly change them first.
+        ctx.others = (tables, settings, batch.batch_sizes, batch.widths, batch.unique_rows)
+        ctx.placeholder = None if torch.compiler.is_compiling() else parameter
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        indices, offsets, feature_requires_grad, sample_weights, snapshot, _ = ctx.saved_tensors
-        tables, settings, weights = ctx.tables, ctx.settings, ctx.tables.weights
+        indices, offsets, snapshot, *weighted = ctx.saved_tensors
+        tables, settings, batch_sizes, widths, _ = ctx.others
+        weights, managed, fused = tables.weights, tables.managed, settings.backward == "fused"
+        sample_weights = weighted[0] if weighted else None
         weighs = sample_weights is not None and ctx.needs_input_grad[1]
         if torch.is_grad_enabled():
-            if weighs or (settings.backward != "fused" and grad_output.requires_grad):
+            if weighs or (not fused and grad_output.requires_grad):
                 raise RuntimeError("table-batched embeddings have no second derivative")
             grad_output, weights = grad_output.detach(), weights.detach()
+        layout, pooling_mode, bounds_mode, optimizer = settings[:4]
         shared = (
             tables.features,
-            settings.layout,
+            layout,
             indices,
             offsets,
-            settings.pooling_mode,
-            settings.bounds_mode,
+            pooling_mode,
+            bounds_mode,
             snapshot,
             grad_output,
         )
         sample_gradient = None
         if weighs:  # From the rows as they are before the update.
             sample_gradient = ops._tbe_sample_gradient.default(
-                weights, *shared, feature_requires_grad, tables.managed, *ctx.sizes
+                weights, *shared, weighted[1], managed, batch_sizes, widths
             )
         if not ctx.needs_input_grad[0]:  # The tables are frozen.
-            return None, sample_gradient, None, None, None
-        if settings.backward == "fused":
-            ops._tbe_update.default(
-                weights,
-                *shared,
-                settings.optimizer,
-                tables.state,
-                tables.managed,
-                sample_weights,
-                *ctx.sizes,
-                tables.managed_state,
-                tables.state2,
-                tables.managed_state2,
-            )
-            # An empty gradient rather than None, so that DDP sees the placeholder as used.
-            gradient = snapshot.new_empty(0)
-        elif settings.backward == "dense":
-            gradient = torch.zeros_like(weights)
-            ops._tbe_update.default(gradient, *shared, 0, None, None, sample_weights, *ctx.sizes)
-        else:
-            most = min(len(indices), len(weights))
-            capacity = most if ctx.unique_rows is None else min(most, ctx.unique_rows)
-            rows, values = ops._tbe_sparse_gradient.default(
-                weights, *shared, capacity, sample_weights, *ctx.sizes
-            )
-            gradient = torch.sparse_coo_tensor(
-                rows[None], values, weights.shape, check_invariants=False
-            )
-        return gradient, sample_gradient, None, None, None
+            return None, sample_gradient, None
+        if not fused:
+            return _table_gradient(weights, shared, sample_weights, ctx), sample_gradient, None
+
+        rare: tuple[Any, ...] = ()
+        if batch_sizes or not (managed is sample_weights is tables.state2 is None):
+            rare = (managed, sample_weights, batch_sizes, widths, *tables[-3:])
+        _update(weights, *shared, optimizer, tables.state, *rare)
+        # The placeholder gets an empty gradient, except where that would only be added to another.
+        adds = ctx.placeholder is not None and ctx.placeholder.grad is not None
+        if adds and torch.autograd._is_checkpoint_valid():  # Not under `torch.autograd.grad`.
+            return None, sample_gradient, None
+        return snapshot.new_empty(0), sample_gradient, None
 
 
 def lookup(
@@ -165,4 +181,4 @@ def lookup(
     apply: Callable[..., Tensor] = _Lookup.apply
     if settings.backward == "sparse" and torch.compiler.is_dynamo_compiling():
         apply = torch.compiler.disable(apply, reason="compiled graphs cannot hold sparse gradients")
-    return apply(parameter, sample_weights, tables, batch, settings)
+    return apply(parameter, sample_weights, (tables, batch, settings))

@@ -118,7 +118,6 @@ class TableStorage(TableModule):
 
         weights = self._arrangement("weights")
         self.weights_physical_offsets = weights.offsets()
-        self._has_managed = "uvm" in weights.places
         near = weights.count(self._place)
         first_weights = [
             offset + near * (place == "uvm")

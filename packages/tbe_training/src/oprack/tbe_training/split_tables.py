@@ -187,6 +187,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
 
     def _derive(self) -> None:
         super()._derive()
+        # The buffers of a `Tables`, in order; "" for one that is not used.
+        keys = []
+        for family in self._per_row:
+            pinned = "uvm" in self._arrangement(family).places
+            keys += [f"{family}_{self._place}", f"{family}_uvm" * pinned]
+        self._table_keys = (*keys[:2], "iter", *keys[2:])
         self._hyperparameters = torch.tensor(
             self._values.floats(), dtype=torch.float32, device=self.current_device
         )
@@ -197,23 +203,20 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         super().__setstate__(state)
 
     def _tables(self) -> Tables:
-        place, managed = self._place, self._has_managed
-        weights = getattr(self, f"weights_{place}")
-        states: list[Tensor | None] = []
-        for family, per_row in self._per_row.items():
-            if family != "weights":
-                rest = getattr(self, f"{family}_uvm") if managed and not per_row else None
-                states += [getattr(self, f"{family}_{place}"), rest]
+        # Straight from the buffers, which takes a fraction of the time of `getattr`.
+        buffers, (name, managed, step, *states) = self._buffers, self._table_keys
+        weights = buffers[name] if name in buffers else self._parameters[name]
+        assert weights is not None
         rounds = self.stochastic_rounding and weights.dtype != torch.float32
         return Tables(
             weights,
             self._features,
             self._hyperparameters,
-            self.bounds_check_warning,
-            self.weights_uvm if managed else None,
-            self.iter if "momentum2" in self._per_row else None,
-            self.rounding_state if rounds else None,
-            *states,
+            buffers["bounds_check_warning"],  # type: ignore[arg-type]
+            buffers.get(managed),
+            buffers.get(step),
+            buffers["rounding_state"] if rounds else None,
+            *[buffers.get(state) for state in states],
         )
 
     def forward(
@@ -253,9 +256,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         if vbe_output is not None or vbe_output_offsets is not None:
             self._check_shared_output(vbe_output, vbe_output_offsets, sizes)
         tables, settings = self._tables(), self._settings
-        parameter = (
-            self.placeholder_autograd_tensor if settings.backward == "fused" else tables.weights
-        )
+        fused = settings.backward == "fused"
+        parameter = self.placeholder_autograd_tensor if fused else tables.weights
         output = lookup(
             parameter, self._sample_weights(per_sample_weights), tables, batch, settings
         )
