@@ -48,6 +48,15 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def oracle(session: nox.Session) -> None:
+    """Compare the jagged and permute ops with fbgemm-gpu-cpu. Arguments go to pytest."""
+    features = ["jagged_cumsum", "permute_embeddings"]
+    install_oprack(session, features, "test", "oracle")
+    folders = [f"packages/{feature}/tests" for feature in features]
+    session.run("pytest", *folders, "--fbgemm", "-m", "fbgemm and not gpu", *session.posargs)
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Race FBGEMM, if it is importable, and PyTorch. Arguments go to `python -m oprack.bench`."""
     install_oprack(session, split_features(session)[0] or FEATURES)
@@ -90,9 +99,10 @@ def lint(session: nox.Session) -> None:
     fix = "--fix" in session.posargs
     session.run("ruff", "check", *["--fix"] * fix)
     session.run("ruff", "format", *["--check"] * (not fix))
+    tops = ["common/native", "common/sparse", *(f"packages/{feature}/csrc" for feature in FEATURES)]
     native = [
         os.path.join(folder, name)
-        for top in ["common/native", *(f"packages/{feature}/csrc" for feature in FEATURES)]
+        for top in tops
         for folder, _, names in os.walk(top)  # It does not follow the links into common/.
         for name in names
         if name.endswith((".h", ".cpp", ".cuh", ".cu"))

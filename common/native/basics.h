@@ -19,7 +19,7 @@ inline constexpr bool kWithSm90a = OPRACK_WITH_SM90A;
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;  // The widest load or store of one GPU thread.
 
-enum class DType { kInt32, kInt64, kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kOther };
+enum class DType { kInt32, kInt64, kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kFloat64, kOther };
 
 OPRACK_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 OPRACK_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -45,6 +45,12 @@ OPRACK_HOST_DEVICE bool aligned_to(int bytes, Values... values) {
   return (((uint64_t)values | ...) & (bytes - 1)) == 0;
 }
 
+// The most bytes, up to a vector, of which every given pointer and byte count is a multiple.
+template <typename... Values>
+int widest_access(Values... values) {
+  return 1 << std::countr_zero(((uint64_t)values | ... | kVectorBytes));
+}
+
 // Contiguous int32 or int64 values, read in place. The branch is uniform and costs far less
 // than the load, and it spares each kernel a copy per index type.
 struct IndexView {
@@ -55,6 +61,53 @@ struct IndexView {
     return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
 };
+
+// Calls `body` with a typed pointer. Several loads can then be in flight at once, which the branch
+// in IndexView prevents.
+template <typename Body>
+OPRACK_HOST_DEVICE auto with_pointer(const IndexView& view, const Body& body) {
+  if (view.wide) return body(static_cast<const int64_t*>(view.data));
+  return body(static_cast<const int32_t*>(view.data));
+}
+
+// Contiguous int32 or int64 results.
+struct IndexOutput {
+  void* data = nullptr;
+  bool wide = false;
+
+  OPRACK_HOST_DEVICE int bytes_each() const { return wide ? 8 : 4; }
+  OPRACK_HOST_DEVICE void set(int64_t i, int64_t value) const {
+    if (wide) {
+      static_cast<int64_t*>(data)[i] = value;
+    } else {
+      static_cast<int32_t*>(data)[i] = static_cast<int32_t>(value);
+    }
+  }
+};
+
+struct Range {
+  int64_t begin, end;
+
+  OPRACK_HOST_DEVICE int64_t size() const { return end - begin; }
+  OPRACK_HOST_DEVICE bool holds(int64_t i) const { return begin <= i && i < end; }
+  // Whether it is in order, and lies inside [0, limit).
+  OPRACK_HOST_DEVICE bool within(int64_t limit) const {
+    return 0 <= begin && begin <= end && end <= limit;
+  }
+};
+
+// The last i in [0, count) with sorted[i] <= value, or -1. It stays in bounds whatever the order.
+template <typename Sorted, typename Value>
+OPRACK_HOST_DEVICE int64_t last_at_most(const Sorted& sorted, int64_t count, Value value) {
+  int64_t low = -1;
+  for (int64_t high = count; high - low > 1;) {
+    const int64_t middle = (low + high) >> 1;
+    const bool reached = sorted[middle] <= value;
+    low = reached ? middle : low;
+    high = reached ? high : middle;
+  }
+  return low;
+}
 
 // Rows of adjacent elements, `stride` elements apart.
 struct Matrix {

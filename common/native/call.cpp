@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "oprack/pages.h"
+
 namespace oprack {
 namespace {
 
@@ -24,7 +26,7 @@ std::optional<std::string> take_if_full(ErrorRecord& record) {
 
 void surface(ErrorRecords& records, const char* remark) {
   if (const auto message = take_if_full(records.warning)) warn(*message);
-  if (const auto message = take_if_full(records.error)) throw std::runtime_error(*message + remark);
+  if (const auto message = take_if_full(records.error)) throw Failure(*message + remark);
 }
 
 // Only libtorch_cuda has this function, and the same binary must load beside a CPU-only torch.
@@ -84,7 +86,7 @@ DType to_dtype(ScalarType dtype) {
       {ScalarType::Int, DType::kInt32},         {ScalarType::Long, DType::kInt64},
       {ScalarType::Float, DType::kFloat32},     {ScalarType::Half, DType::kFloat16},
       {ScalarType::BFloat16, DType::kBFloat16}, {ScalarType::Float8_e4m3fn, DType::kE4M3},
-      {ScalarType::Float8_e5m2, DType::kE5M2}};
+      {ScalarType::Float8_e5m2, DType::kE5M2},  {ScalarType::Double, DType::kFloat64}};
   for (const auto& [theirs, ours] : kKnown) {
     if (theirs == dtype) return ours;
   }
@@ -104,6 +106,16 @@ int64_t leading_size(const Tensor& tensor) {
   return size;
 }
 
+int64_t row_bytes(const Tensor& tensor) {
+  int64_t bytes = tensor.element_size();
+  for (const int64_t size : tensor.sizes().slice(1)) bytes *= size;
+  return bytes;
+}
+
+IndexOutput index_output(const Tensor& tensor) {
+  return {tensor.mutable_data_ptr(), tensor.scalar_type() == ScalarType::Long};
+}
+
 Call::Call(const char* op, const Tensor& first) : op_(op), device_index_(first.get_device_index()) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(first.get(), &device_type_));
   if (first.is_cuda()) enter_gpu();
@@ -111,17 +123,19 @@ Call::Call(const char* op, const Tensor& first) : op_(op), device_index_(first.g
 
 void Call::enter_gpu() {
   if constexpr (kWithCuda) {
-    guard_.emplace(device_index_);
+    on_gpu_ = true;
+    if (torch::stable::accelerator::getCurrentDeviceIndex() != device_index_) {
+      guard_.emplace(device_index_);
+    }
     static_cast<GpuInfo&>(gpu_) = gpu_info(device_index_);
     gpu_.device = device_index_;
     gpu_.stream = current_stream(device_index_);
-    gpu_.allocate_bytes = [this](int64_t bytes) {
-      return temporaries_.emplace_back(empty({bytes}, ScalarType::Byte)).mutable_data_ptr();
-    };
+    gpu_.allocate_bytes = [this](int64_t bytes) { return scratch_bytes(bytes); };
     static ErrorRecords* const records = gpu_records = allocate_pinned_records();
     records_ = records;
     used_gpus |= uint64_t{1} << device_index_;
-    if (is_capturing(gpu_)) return;
+    gpu_.capturing = is_capturing(gpu_);
+    if (gpu_.capturing) return;
     number_ = ++gpu_calls;
     surface(*records_, " (in an earlier GPU call; OPRACK_SYNC_CHECKS=1 raises from that call)");
   } else {
@@ -145,6 +159,47 @@ void Call::raise_findings() {
     if (on_gpu()) synchronize(gpu_);
   }
   surface(*records_, "");
+}
+
+void Call::check_can_wait(const char* advice, const char* name) const {
+  check(!capturing(), "a CUDA graph capture cannot wait for the size of the result; ", advice,
+        name);
+}
+
+int64_t Call::read(const IndexView& values, int64_t i) {
+  int64_t value = 0;
+  run([&] { value = values[i]; },
+      [&](const auto& gpu) {
+        value = with_pointer(values, [&]<typename Index>(const Index* data) -> int64_t {
+          Index found = 0;
+          download(gpu, &found, data + i, sizeof(Index));
+          return found;
+        });
+      });
+  surface(*records_, "");
+  return value;
+}
+
+int64_t Call::given_or_read(std::optional<int64_t> given, const char* name,
+                            const IndexView& offsets, int64_t i) {
+  if (given) {
+    check_not_negative(*given, name);
+    return *given;
+  }
+  check_can_wait("pass ", name);
+  const int64_t size = read(offsets, i);
+  check(size >= 0, "the offsets end at ", size, ", below zero");
+  return size;
+}
+
+void Call::check_not_negative(int64_t value, const char* name) const {
+  check(value >= 0, name, " is negative: ", value);
+}
+
+int64_t Call::check_rows(const Tensor& tensor, const char* name) const {
+  check_device(tensor, name);
+  check(tensor.dim() > 0, name, " must have a dimension, but is a scalar");
+  return tensor.size(0);
 }
 
 void Call::check_device(const Tensor& tensor, const char* name) const {
@@ -179,10 +234,25 @@ DType Call::check_float(const Tensor& tensor, const char* name) const {
   return check_dtype(tensor, name, {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16});
 }
 
+DType Call::check_float_or_double(const Tensor& tensor, const char* name) const {
+  return check_dtype(
+      tensor, name,
+      {ScalarType::Float, ScalarType::Half, ScalarType::BFloat16, ScalarType::Double});
+}
+
 IndexView Call::indices(const Tensor& tensor, const char* name) {
   const DType dtype = check_dtype(tensor, name, {ScalarType::Int, ScalarType::Long});
-  const Tensor& dense = temporaries_.emplace_back(contiguous(tensor));
-  return {dense.const_data_ptr(), dtype == DType::kInt64};
+  return {data(tensor), dtype == DType::kInt64};
+}
+
+IndexView Call::offsets(const Tensor& tensor, const char* name) {
+  check(tensor.dim() == 1 && tensor.numel() > 0, name, " must be 1-D and not empty, but has shape ",
+        ShapeOf{tensor});
+  return indices(tensor, name);
+}
+
+const void* Call::data(const Tensor& tensor) {
+  return temporaries_.emplace_back(contiguous(tensor)).const_data_ptr();
 }
 
 Matrix Call::matrix(const Tensor& tensor) {
@@ -209,7 +279,21 @@ Tensor Call::empty(Sizes sizes, ScalarType dtype) const {
     check(false, "out of memory on ", device_name(device_type_, device_index_),
           ": tried to allocate ", count * aoti_torch_dtype_element_size(code), " bytes");
   }
-  return Tensor(handle);
+  const Tensor result(handle);
+  if (!on_gpu()) {
+    advise_huge_pages(result.mutable_data_ptr(), result.numel() * result.element_size());
+  }
+  return result;
+}
+
+Tensor Call::empty_rows(int64_t rows, const Tensor& like) const {
+  std::vector<int64_t> shape = like.sizes().vec();
+  shape[0] = rows;
+  return empty(shape, like.scalar_type());
+}
+
+void* Call::scratch_bytes(int64_t bytes) {
+  return temporaries_.emplace_back(empty({bytes}, ScalarType::Byte)).mutable_data_ptr();
 }
 
 void Call::copy(const Tensor& to, const Tensor& from) const {

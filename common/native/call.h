@@ -42,6 +42,16 @@ bool env_flag(const char* name);  // Whether the environment variable is "1".
 
 // The product of all sizes but the last.
 int64_t leading_size(const Tensor& tensor);
+// The bytes in `tensor[i]`.
+int64_t row_bytes(const Tensor& tensor);
+
+// A new int32 or int64 tensor, for a kernel to fill.
+IndexOutput index_output(const Tensor& tensor);
+
+// An error whose message already names its op.
+struct Failure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 class Call {
  public:
@@ -59,16 +69,27 @@ class Call {
   }
   void check_device(const Tensor& tensor, const char* name) const;
   void check_rank(const Tensor& tensor, const char* name, int64_t rank) const;
-  // These two check the device as well.
+  void check_not_negative(int64_t value, const char* name) const;
+  // These four check the device as well.
+  int64_t check_rows(const Tensor& tensor, const char* name) const;  // Has and returns a size(0).
   DType check_dtype(const Tensor& tensor, const char* name,
                     std::initializer_list<ScalarType> allowed) const;
   DType check_float(const Tensor& tensor, const char* name) const;
+  DType check_float_or_double(const Tensor& tensor, const char* name) const;
 
   // These views last as long as this call, and copy only where the layout forces it.
   IndexView indices(const Tensor& tensor, const char* name);  // Checks for int32 or int64.
+  IndexView offsets(const Tensor& tensor, const char* name);  // Also 1-D, and not empty.
   Matrix matrix(const Tensor& tensor);                        // [..., width] as [rows, width].
+  const void* data(const Tensor& tensor);                     // Contiguous.
 
   Tensor empty(Sizes sizes, ScalarType dtype) const;
+  Tensor empty_rows(int64_t rows, const Tensor& like) const;  // `like`, with another first size.
+  // Memory on the call's device, for as long as the call and the work that it queues.
+  template <typename T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(scratch_bytes(count * int64_t{sizeof(T)}));
+  }
   void copy(const Tensor& to, const Tensor& from) const;
   // These return `tensor` itself where it already qualifies.
   Tensor contiguous(const Tensor& tensor) const;
@@ -78,9 +99,9 @@ class Call {
   ErrorSink errors(const char* format) { return {&records_->error, op_, format, number_}; }
   ErrorSink warnings(const char* format) { return {&records_->warning, op_, format, number_}; }
 
-  bool on_gpu() const { return guard_.has_value(); }
+  bool on_gpu() const { return on_gpu_; }
   const Gpu& gpu() const { return gpu_; }
-  bool capturing() const { return on_gpu() && number_ == 0; }
+  bool capturing() const { return gpu_.capturing; }
 
   // Runs `on_cpu()` or `on_gpu(gpu)`. The latter must be a generic lambda, so that a CPU-only
   // build never refers to the launchers that it lacks.
@@ -105,17 +126,23 @@ class Call {
   // Waits for the kernels queued so far, unless capturing, and raises what they found.
   void raise_findings();
 
+  // Waits for `values[i]`, and raises what has been found by then. A capture cannot wait.
+  int64_t read(const IndexView& values, int64_t i);
+  void check_can_wait(const char* advice, const char* name = "") const;
+  // An output size: the argument `name` if that was given, or else `offsets[i]`.
+  int64_t given_or_read(std::optional<int64_t> given, const char* name, const IndexView& offsets,
+                        int64_t i);
+
  private:
-  struct Failure : std::runtime_error {
-    using std::runtime_error::runtime_error;
-  };
   [[noreturn]] void fail(const std::string& message) const;
   static bool sync_checks();
   void enter_gpu();
+  void* scratch_bytes(int64_t bytes);
 
   const char* op_;
   int32_t device_type_ = 0;
   int32_t device_index_ = 0;
+  bool on_gpu_ = false;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Gpu gpu_;
   uint64_t number_ = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <type_traits>
 
 #include "oprack/basics.h"
 
@@ -31,6 +32,16 @@ void dispatch_float(DType dtype, Body&& body) {
   if (dtype == DType::kBFloat16) return body.template operator()<BFloat16>();
   throw std::logic_error("oprack: a kernel was given a dtype that its binding must refuse");
 }
+
+template <typename Body>
+void dispatch_float_or_double(DType dtype, Body&& body) {
+  if (dtype == DType::kFloat64) return body.template operator()<double>();
+  dispatch_float(dtype, body);
+}
+
+// The type in which a few values of T are added up.
+template <typename T>
+using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <typename Body>
 void dispatch_number(DType dtype, Body&& body) {

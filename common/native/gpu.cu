@@ -22,10 +22,14 @@ __global__ void upload_kernel(uint32_t* destination, const __grid_constant__ Pay
   if (i < words) destination[i] = payload.words[i];
 }
 
-__global__ void zero_kernel(uint4* destination, int64_t count) {
+__global__ void zero_kernel(uint32_t* destination, int64_t words) {
   enter_kernel();
-  const int64_t i = global_thread();
-  if (i < count) destination[i] = uint4{};
+  const int64_t first = global_thread() * 4;
+  if (first + 4 <= words) {
+    *reinterpret_cast<uint4*>(destination + first) = uint4{};
+  } else {
+    for (int64_t i = first; i < words; ++i) destination[i] = 0;
+  }
 }
 
 // Lets this thread make one-off set-up calls while a stream is being captured.
@@ -94,10 +98,14 @@ void upload(const Gpu& gpu, void* destination, const void* source, int64_t bytes
   }
 }
 
+void download(const Gpu& gpu, void* destination, const void* source, int64_t bytes) {
+  check_cuda(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDeviceToHost, stream_of(gpu)));
+  synchronize(gpu);
+}
+
 void zero(const Gpu& gpu, void* destination, int64_t bytes) {
-  const int64_t count = bytes / sizeof(uint4);
-  launch(gpu, zero_kernel, ceil_div(count, kThreads), kThreads, static_cast<uint4*>(destination),
-         count);
+  launch(gpu, zero_kernel, ceil_div(bytes, kThreads * sizeof(uint4)), kThreads,
+         static_cast<uint32_t*>(destination), bytes / 4);
 }
 
 }  // namespace oprack

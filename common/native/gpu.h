@@ -16,6 +16,7 @@ struct GpuInfo {
 struct Gpu : GpuInfo {
   int device = 0;
   void* stream = nullptr;
+  bool capturing = false;  // Whether the stream records a CUDA graph.
   // Scratch memory from torch's allocator, valid for all work that this op call queues.
   std::function<void*(int64_t bytes)> allocate_bytes;
 
@@ -38,8 +39,11 @@ ErrorRecords* allocate_pinned_records();
 // never waits, and a CUDA graph keeps the bytes themselves. `bytes` is a multiple of 4.
 void upload(const Gpu& gpu, void* destination, const void* source, int64_t bytes);
 
+// Waits for the stream, and copies GPU bytes to the host.
+void download(const Gpu& gpu, void* destination, const void* source, int64_t bytes);
+
 // Zeroes 16-byte aligned GPU memory. The next kernel may read older data before it calls
-// `enter_kernel`: only the zeroed bytes can be pending then. `bytes` is a multiple of 16.
+// `enter_kernel`: only the zeroed bytes can be pending then. `bytes` is a multiple of 4.
 void zero(const Gpu& gpu, void* destination, int64_t bytes);
 
 }  // namespace oprack

@@ -54,4 +54,17 @@ void launch(const Gpu& gpu, void (*kernel)(Parameters...), int64_t blocks, int t
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+template <typename Job>
+__global__ void each_kernel(const __grid_constant__ Job job, int64_t count) {
+  enter_kernel();
+  if (global_thread() < count) job(global_thread());
+}
+
+// Calls `job(i)` for each i in [0, count), a thread each.
+template <typename Job>
+void launch_each(const Gpu& gpu, int64_t count, const Job& job) {
+  constexpr int kThreads = 256;
+  launch(gpu, each_kernel<Job>, ceil_div(count, kThreads), kThreads, job, count);
+}
+
 }  // namespace oprack

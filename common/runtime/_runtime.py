@@ -65,19 +65,22 @@ def check_errors() -> None:
         raise RuntimeError(text.value.decode())
 
 
-def call(op: Callable[..., Any], *arguments: Any) -> Any:
+# Looking these up on each call would cost as much as calling them.
+_is_compiling = torch.compiler.is_compiling
+_in_transform = torch._C._are_functorch_transforms_active  # Its tensors hide `requires_grad`.
+_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_BelowAutograd = torch._C._AutoDispatchBelowAutograd
+
+
+def call(op: Any, *arguments: Any) -> Any:
     """Call an op, skipping its autograd kernel when that would have nothing to do.
 
     That kernel is Python, and costs more host time than all the rest of a call.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()  # Its tensors hide `requires_grad`.
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))
-    ):
+    if _is_compiling() or _in_transform() or (_grad_enabled() and _any_requires_grad(*arguments)):
         return op(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
+    with _BelowAutograd():
+        return op._op(*arguments)
 
 
 def fake(name: str) -> Callable[[Function], Function]:
@@ -90,11 +93,25 @@ def fake(name: str) -> Callable[[Function], Function]:
     return register
 
 
+def rows_like(tensor: torch.Tensor, rows: int | None) -> torch.Tensor:
+    """For fake kernels: `tensor` with another first size, which depends on the data if None."""
+    size = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
+    return tensor.new_empty((size, *tensor.shape[1:]))
+
+
 def gradient(
     name: str, backward: Callable[..., Any], setup: Callable[..., None] | None = None
 ) -> None:
     """Register the op's gradient, as `torch.library.register_autograd` takes it."""
     torch.library.register_autograd(f"oprack::{name}", backward, setup_context=setup, lib=library)
+
+
+def by_position(ctx: Any, gradients: dict[int, Any]) -> tuple[Any, ...]:
+    """What a backward returns: `gradients` at their arguments' positions, and None elsewhere."""
+    return tuple(
+        gradients.get(i, [None] * len(needed) if isinstance(needed, list) else None)
+        for i, needed in enumerate(ctx.needs_input_grad)
+    )
 
 
 def no_gradient(name: str, advice: str) -> None:

@@ -1,45 +1,193 @@
-"""Lengths to offsets, from one launch's worth up to memory-bound."""
+"""Scans, padding and selection. Rows that are too large for a CPU have a scaled twin for it."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from oprack.bench import Race, Row, find_peer
-from oprack.jagged_cumsum import asynchronous_complete_cumsum
+from oprack import jagged_cumsum
+from oprack.bench import Race, Row, backward_of, jagged_lengths, offsets_of, sides_of
+
+sides = partial(sides_of, jagged_cumsum)
 
 
 def torch_complete_cumsum(lengths: Tensor) -> Tensor:
-    offsets = lengths.new_empty(len(lengths) + 1)
-    offsets[:1].zero_()
-    torch.cumsum(lengths, 0, dtype=lengths.dtype, out=offsets[1:])
+    offsets = lengths.new_empty((*lengths.shape[:-1], lengths.shape[-1] + 1))
+    offsets[..., :1].zero_()
+    torch.cumsum(lengths, -1, dtype=lengths.dtype, out=offsets[..., 1:])
     return offsets
 
 
-def complete_cumsum(n: int, dtype: torch.dtype, device: str) -> Race:
+def scan(op: str, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Race:
     return Race(
-        inputs=lambda: (torch.randint(20, (n,), dtype=dtype, device=device),),
-        sides={
-            "oprack": asynchronous_complete_cumsum,
-            "fbgemm": find_peer("fbgemm_gpu") and torch.ops.fbgemm.asynchronous_complete_cumsum,
-            "torch": torch_complete_cumsum,
-        },
-        floor_bytes=(2 * n + 1) * dtype.itemsize,
+        inputs=lambda: (torch.randint(20, shape, dtype=dtype, device=device),),
+        sides={**sides(op), "torch": torch_complete_cumsum},
+        floor_bytes=2 * torch.Size(shape).numel() * dtype.itemsize,
     )
 
 
-ROWS = [
-    Row(
-        "asynchronous_complete_cumsum",
-        f"n={n} {name}",
-        partial(complete_cumsum, n, getattr(torch, name)),
-        small=n <= 2**20,
+def bfloat(device: str, *shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+def padding(op: str, batch: int, most: int, width: int, skewed: bool, device: str) -> Race:
+    lengths = jagged_lengths(batch, most, skewed, device)
+    offsets, total = offsets_of(lengths), int(lengths.sum())
+    kept, aten = int(lengths.clamp(max=most).sum()), torch.ops.aten
+    if op == "dense_to_jagged":
+        rivals = sides(op, alone=skewed)
+        if not skewed:  # PyTorch's has no answer for segments that were cut.
+            rivals["torch"] = lambda *given: (
+                aten._padded_dense_to_jagged_forward(*given),
+                given[1],
+            )
+        return Race(
+            inputs=lambda: (bfloat(device, batch, most, width), [offsets], total),
+            sides=rivals,
+            floor_bytes=2 * width * (kept + total),
+        )
+    return Race(
+        inputs=lambda: (bfloat(device, total, width), [offsets], [most]),
+        sides={**sides(op, alone=skewed), "torch": aten._jagged_to_padded_dense_forward},
+        floor_bytes=2 * width * (kept + batch * most),
     )
-    for n, name in [
-        (1000, "int32"),
-        (2**16, "int32"),
-        (2**20, "int32"),
-        (2**26, "int32"),
-        (2**26, "int64"),
+
+
+def padding_backward(batch: int, most: int, width: int, device: str) -> Race:
+    forward = padding("jagged_to_padded_dense", batch, most, width, False, device)
+    del forward.sides["torch"]  # It has no gradient.
+    race = backward_of(forward)
+    race.floor_bytes = 2 * forward.inputs()[0].nbytes
+    return race
+
+
+def padded_ids(batch: int, most: int, device: str) -> Race:
+    offsets = offsets_of(jagged_lengths(batch, most, False, device))
+    total = int(offsets[-1])
+    return Race(
+        inputs=lambda: (torch.randint(2**20, (total,), device=device), offsets, most, -1),
+        sides=sides("jagged_1d_to_dense"),
+        floor_bytes=8 * (total + batch + batch * most),
+    )
+
+
+def segment_sum(segments: int, most: int, skewed: bool, device: str) -> Race:
+    csr = offsets_of(jagged_lengths(segments, most, skewed, device)).int()
+    total = int(csr[-1])
+    return Race(
+        inputs=lambda: (1, csr, torch.randint(20, (total,), dtype=torch.int32, device=device)),
+        sides=sides("segment_sum_csr", alone=skewed),
+        floor_bytes=4 * (total + 2 * segments),
+    )
+
+
+def offsets_range(segments: int, most: int, skewed: bool, device: str) -> Race:
+    offsets = offsets_of(jagged_lengths(segments, most, skewed, device))
+    total = int(offsets[-1])
+    return Race(
+        inputs=lambda: (offsets[:-1].clone(), total),
+        sides=sides("offsets_range", alone=skewed),
+        floor_bytes=8 * (total + segments),
+    )
+
+
+def select(batch: int, most: int, width: int, skewed: bool, device: str) -> Race:
+    lengths = jagged_lengths(batch, most, skewed, device)
+    indices, total = torch.randperm(batch, device=device), int(lengths.sum())
+    return Race(
+        inputs=lambda: (bfloat(device, total, width), lengths, indices, total),
+        sides=sides("jagged_index_select", alone=skewed),
+        floor_bytes=4 * total * width,
+    )
+
+
+def keyed_select(keys: int, batch: int, most: int, skewed: bool, device: str) -> Race:
+    lengths = jagged_lengths(keys * batch, most, skewed, device)
+    bags = lengths.int(), offsets_of(lengths), torch.randperm(batch, device=device), batch
+    total = int(lengths.sum())
+    return Race(
+        inputs=lambda: (torch.randint(2**20, (total,), device=device), *bags, None, total),
+        sides=sides("keyed_jagged_index_select_dim1", alone=skewed),
+        floor_bytes=16 * (total + keys * batch),
+    )
+
+
+def unique(tables: int, batch: int, most: int, device: str) -> Race:
+    offsets = offsets_of(jagged_lengths(tables * batch, most, False, device))
+    features, total = torch.arange(tables + 1, device=device), int(offsets[-1])
+
+    def ids() -> Tensor:  # Low ids are far the most common.
+        return (10 ** (6 * torch.rand(total, device=device))).long().clamp(max=10**6 - 1)
+
+    return Race(
+        inputs=lambda: (features * 10**6, features, offsets, ids()),
+        sides=sides("jagged_unique_indices"),
+        floor_bytes=16 * total + 24 * tables * batch,
+        waits=True,
+    )
+
+
+def scan_row(n: int, dtype: str, **where: bool) -> Row:
+    op = "asynchronous_complete_cumsum"
+    return Row(op, f"n={n} {dtype}", partial(scan, op, (n,), getattr(torch, dtype)), **where)
+
+
+def padding_rows(batch: int, most: int, width: int, **where: bool) -> list[Row]:
+    return [
+        Row(
+            op,
+            f"B={batch} L={most} D={width}",
+            partial(padding, op, batch, most, width, False),
+            **where,
+        )
+        for op in ("jagged_to_padded_dense", "dense_to_jagged")
     ]
+
+
+def extra(op: str, shape: str, make: Callable[..., Race], *arguments: Any) -> Row:
+    return Row(op, shape, partial(make, *arguments), in_mean=False)
+
+
+def even_and_skewed(op: str, shape: str, make: Callable[..., Race], *arguments: Any) -> list[Row]:
+    return [
+        extra(op, shape + " skewed" * skewed, make, *arguments, skewed) for skewed in (False, True)
+    ]
+
+
+PAD, UNPAD, BATCHED = (
+    "jagged_to_padded_dense",
+    "dense_to_jagged",
+    "asynchronous_batched_complete_cumsum",
+)
+ROWS = [
+    *(scan_row(n, "int32", small=True) for n in (1000, 2**16, 2**20)),
+    *(scan_row(2**26, dtype) for dtype in ("int32", "int64")),
+    *(scan_row(2**24, dtype, cpu_only=True) for dtype in ("int32", "int64")),
+    *padding_rows(1024, 200, 128, small=True),
+    *padding_rows(256, 2048, 512),
+    *padding_rows(32, 2048, 512, cpu_only=True),
+    extra(f"{PAD} backward", "B=1024 L=200 D=128", padding_backward, 1024, 200, 128),
+    extra(f"{PAD} backward", "B=256 L=2048 D=512", padding_backward, 256, 2048, 512),
+    *(
+        extra(op, "B=1024 L=200 D=128 skewed", padding, op, 1024, 200, 128, True)
+        for op in (PAD, UNPAD)
+    ),
+    extra("jagged_1d_to_dense", "B=131072 L=40", padded_ids, 131072, 40),
+    extra(BATCHED, "R=65536 N=26", scan, BATCHED, (65536, 26), torch.int32),
+    extra(BATCHED, "R=128 N=4096", scan, BATCHED, (128, 4096), torch.int32),
+    extra("segment_sum_csr", "S=128 L=8192", segment_sum, 128, 8192, False),
+    *even_and_skewed("segment_sum_csr", "S=524288 L=40", segment_sum, 524288, 40),
+    *even_and_skewed("offsets_range", "S=524288 L=40", offsets_range, 524288, 40),
+    *even_and_skewed("jagged_index_select", "B=1024 L=200 D=128", select, 1024, 200, 128),
+    extra(
+        "jagged_index_select backward",
+        "B=1024 L=200 D=128",
+        lambda device: backward_of(select(1024, 200, 128, False, device)),
+    ),
+    *even_and_skewed(
+        "keyed_jagged_index_select_dim1", "T=128 B=4096 L=40", keyed_select, 128, 4096, 40
+    ),
+    extra("jagged_unique_indices", "T=26 B=4096 L=40", unique, 26, 4096, 40),
 ]

@@ -15,4 +15,6 @@ PYBIND11_MODULE(_native, m) {
                         "tiles_per_row"_a = plan.tiles_per_row);
       },
       "rows"_a, "vectors_per_row"_a, "sm_count"_a = 132);
+  m.def("plan_tile_units", &oprack::plan_tile_units, "units"_a, "most"_a, "sm_count"_a = 132);
+  m.def("plan_lanes", &oprack::plan_lanes, "length"_a, "per_lane"_a);
 }

@@ -9,7 +9,7 @@ from oprack.jagged_cumsum import (
     asynchronous_exclusive_cumsum,
     asynchronous_inclusive_cumsum,
 )
-from oprack.testing import FLOATS, INDICES, BadInput, Conformance, assert_same_bits
+from oprack.testing import FLOATS, INDICES, AgainstFbgemm, BadInput, assert_same_bits
 
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
 
@@ -28,8 +28,18 @@ def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-class Cumsum(Conformance):
+class Cumsum(AgainstFbgemm):
     package = jagged_cumsum
+
+    def for_fbgemm(self, t_in):
+        """FBGEMM adds floats in their own dtype, so give it sums that are exact there."""
+        if not t_in.is_floating_point():
+            return (t_in,)
+        sums = t_in.flatten().mul(4).round()
+        return (sums.diff(prepend=sums.new_zeros(1)).view_as(t_in),)
+
+    def fbgemm_has_gradient(self, t_in):
+        return False
 
     def samples(self):
         shapes = {
@@ -38,6 +48,9 @@ class Cumsum(Conformance):
             "empty": ((0,), torch.int64),
             "no-rows": ((0, 5), torch.int32),
             "empty-rows": ((4, 0), torch.float32),
+            "short-rows": ((1000, 2), torch.int32),
+            "longest-short-rows": ((9, 511), torch.int64),
+            "rows-of-one-tile": ((9, 512), torch.int32),
             "one": ((1,), torch.int64),
             "one-larger-tile": ((5119,), torch.int32),
             "tile-edge": ((65536,), torch.int32),
@@ -89,6 +102,28 @@ class TestComplete(Cumsum):
                 torch.tensor([0, -INT64_MAX, 0, 1 - INT64_MAX]),
             ),
         ]
+
+
+class TestBatched(TestComplete):
+    name = "asynchronous_batched_complete_cumsum"
+
+    def samples(self):
+        return {name: make for name, make in super().samples().items() if "rows" in name}
+
+    def draw(self, draw):
+        shape = (draw(st.integers(0, 70)), draw(st.integers(0, 600)))
+        return numbers(shape, draw(st.sampled_from(FLOATS + INDICES)))
+
+    def bad_arguments(self):
+        return [
+            BadInput("values must be 2-D, but has shape [3]", (torch.zeros(3),)),
+            BadInput("values must be int32, int64,", (torch.zeros(3, 3, dtype=torch.int8),)),
+        ]
+
+    def bad_contents(self):
+        rows = torch.stack([int32(1, 2), int32(INT32_MAX, 1)])
+        sums = torch.stack([int32(0, 1, 3), int32(0, INT32_MAX, 0)])
+        return [BadInput("the sum of values overflows int32 at output element 5", (rows,), sums)]
 
 
 class TestInclusive(Cumsum):
@@ -152,6 +187,34 @@ def test_floats_do_not_depend_on_the_thread_count():
     assert_same_bits(*results)
 
 
+def test_threads_find_the_first_overflow_of_a_long_scan():
+    lengths = torch.full((2**24,), 2**8, dtype=torch.int32)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(asynchronous_inclusive_cumsum(lengths // 4), (lengths // 4).cumsum(0))
+        with pytest.raises(RuntimeError, match=f"overflows int32 at output element {2**23};"):
+            asynchronous_complete_cumsum(lengths)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.gpu
+def test_scans_on_many_streams_keep_apart():
+    """Streams get scratch memory of their own, until there are too many."""
+    streams = [torch.cuda.Stream(priority=-(i % 2)) for i in range(64)]
+    inputs = [torch.randint(100, (200_000,), device="cuda") for _ in streams]
+    torch.cuda.synchronize()
+    results = []
+    for turn in range(3):
+        for stream, lengths in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(1_000_000)
+                results.append((lengths[turn:], asynchronous_inclusive_cumsum(lengths[turn:])))
+    torch.cuda.synchronize()
+    assert all(torch.equal(sums, lengths.cumsum(0)) for lengths, sums in results)
+
+
 def test_exported_sizes_stay_symbolic(device):
     class Scans(torch.nn.Module):
         def forward(self, lengths):
@@ -177,6 +240,18 @@ def test_plan_covers_the_row_with_no_spare_tile(vectors):
     assert (plan["tiles_per_row"] - 1) * tile < vectors <= plan["tiles_per_row"] * tile
     assert plan["vectors_per_thread"] % 2 == 1
     assert plan["tiles_per_row"] == 1 or vectors > 1280
+
+
+@pytest.mark.parametrize("units", [0, 1, 10**5, 10**6, 2**33])
+def test_tiles_shrink_only_to_fill_the_gpu(units):
+    tile = _native.plan_tile_units(units, most=4096)
+    assert tile % 256 == 0
+    assert tile == 4096 if units > 2**22 else 256 <= tile < units / 132 / 4 + 257
+
+
+@pytest.mark.parametrize(("length", "lanes"), [(0, 1), (8, 1), (9, 2), (100, 16), (2**40, 32)])
+def test_longer_runs_get_more_lanes(length, lanes):
+    assert _native.plan_lanes(length, per_lane=8) == lanes
 
 
 @pytest.mark.large

@@ -12,6 +12,10 @@ struct Block {
   char* data;
   int64_t stride, width;
   int64_t first_tile;  // For destinations on the GPU: the column tiles of all earlier ones.
+
+  static Block of(const Matrix& matrix) {
+    return {static_cast<char*>(const_cast<void*>(matrix.data)), matrix.stride, matrix.width, 0};
+  }
 };
 
 // One row of `permutes`, turned so that data always flows from source to destination.
@@ -19,11 +23,28 @@ struct Segment {
   int64_t source, destination, source_column, destination_column, width;
 };
 
+// The plan of `permute_pooled_embs`: output block i is block `order[i]` of the one input.
+struct BlockOrder {
+  IndexView order, input_offsets, output_offsets;
+  int64_t input_blocks;
+  ErrorSink bad_ends;  // Where the output offsets start and end, and the columns.
+
+  OPRACK_HOST_DEVICE Segment segment(int64_t i) const {
+    const int64_t block = order[i];
+    const Range to{output_offsets[i], output_offsets[i + 1]};
+    if (!in_range(block, input_blocks)) return {-1};
+    const Range from{input_offsets[block], input_offsets[block + 1]};
+    return {0, 0, from.begin, to.begin, from.size() == to.size() ? to.size() : -1};
+  }
+};
+
 // Destination columns that no segment covers become zero. Those that several cover get the sum,
 // in the order of `permutes`, if `reverse`; otherwise they are an error.
 struct ColumnCopy {
   IndexView permutes;                           // [segments, 6]
   IndexView source_widths, destination_widths;  // The caller's claims, which are only checked.
+  bool by_order;  // Whether `block_order` takes the place of those three.
+  BlockOrder block_order;
   int64_t rows, segments;
   int sources, destinations;
   int element_bytes;
@@ -32,10 +53,14 @@ struct ColumnCopy {
   ErrorSink bad_segment, overlap, bad_source_width, bad_destination_width;
 
   OPRACK_HOST_DEVICE Segment segment(int64_t i) const {
-    const int64_t at = i * 6;
-    const int from = reverse, to = !reverse;
-    return {permutes[at + from], permutes[at + to], permutes[at + 2 + from], permutes[at + 2 + to],
-            permutes[at + 4]};
+    const Segment s =
+        by_order ? block_order.segment(i) : with_pointer(permutes, [&](const auto* table) {
+          const auto* row = table + i * 6;
+          return Segment{row[0], row[1], row[2], row[3], row[4]};
+        });
+    return reverse
+               ? Segment{s.destination, s.source, s.destination_column, s.source_column, s.width}
+               : s;
   }
 
   // `blocks` holds the sources, then the destinations.
@@ -50,6 +75,16 @@ struct ColumnCopy {
 
   // Reports what is wrong with the plan. Workers 0 to `workers` - 1 share the job.
   OPRACK_HOST_DEVICE void audit(const Block* blocks, int worker, int workers) const {
+    for (int64_t i = worker; i < segments; i += workers) {
+      if (!fits(segment(i), blocks)) bad_segment.report(i);
+    }
+    if (by_order) {
+      const Range all{block_order.output_offsets[0], block_order.output_offsets[segments]};
+      if (worker == 0 && (all.begin != 0 || all.end != blocks[0].width)) {
+        block_order.bad_ends.report(all.begin, all.end, blocks[0].width);
+      }
+      return;
+    }
     for (int i = worker; i < sources; i += workers) {
       if (source_widths[i] != blocks[i].width) {
         bad_source_width.report(i, source_widths[i], blocks[i].width);
@@ -60,26 +95,48 @@ struct ColumnCopy {
         bad_destination_width.report(i, destination_widths[i], blocks[sources + i].width);
       }
     }
-    for (int64_t i = worker; i < segments; i += workers) {
-      if (!fits(segment(i), blocks)) bad_segment.report(i);
-    }
   }
 };
 
+inline constexpr int kInlineBlocks = 32;  // That travel in a kernel's arguments.
+
 // A GPU block fills this many bytes of each of its rows of one destination.
 inline constexpr int kTileBytes = 2048;
-inline constexpr int kRowBatch = 8;  // Rows whose loads a thread keeps in flight together.
 
 // Every block reads the whole plan, so it takes enough rows to dwarf that, unless the GPU would
-// then stand partly idle.
+// then stand partly idle. On an H100, small blocks are otherwise the quicker: 16 KB beats 32 KB by
+// 10% for 256 segments.
 inline int64_t plan_rows_per_block(int64_t rows, int64_t column_tiles, int64_t row_bytes,
-                                   int sm_count) {
-  constexpr int64_t kBlockBytes = 64 * 1024;  // On Hopper, 32 to 128 KB are within 5%.
-  const int64_t enough = ceil_div(kBlockBytes * column_tiles, row_bytes);
+                                   int sm_count, int64_t segments) {
+  const int64_t block_bytes = std::max<int64_t>(12 << 10, 32 * segments);
+  const int64_t enough = ceil_div(block_bytes * column_tiles, row_bytes);
   const int64_t spread = ceil_div(rows * column_tiles, 4 * sm_count);
-  return round_up(clamp(std::min(enough, spread), 1, 4096), kRowBatch);
+  return round_up(clamp(std::min(enough, spread), 1, 4096), 8);
 }
 
+// How many of a block's source rows to prefetch: none unless most of their bytes are used, and no
+// more than L2 holds for all the blocks that run at once.
+inline int64_t plan_prefetched_rows(int64_t column_tiles, int64_t source_bytes, int64_t row_bytes) {
+  if (source_bytes == 0 || 7 * source_bytes > 8 * row_bytes || source_bytes > 512 << 10) return 0;
+  return std::min<int64_t>((18 << 10) * column_tiles / source_bytes, 4096);
+}
+
+inline constexpr int kStageBytes = 23 * 1024;  // Its map, at 4 bytes to 2, must fit 48 KB.
+
+// The rows that a block stages in shared memory, or 0 for a direct copy. Staging takes another
+// launch, so it is for large copies, of narrow features, that use most of their source. On an H100
+// it gains 12 to 25% for features of 22 bytes, and nothing for 44.
+inline int64_t plan_staged_rows(int64_t rows, int64_t segments, int64_t source_bytes,
+                                int64_t row_bytes, int64_t tensors) {
+  const bool fits = std::max({source_bytes, row_bytes, segments}) <= kStageBytes;
+  const bool fills_a_block = source_bytes >= 1024 * tensors;
+  const bool pays = rows * row_bytes >= 8 << 20 && row_bytes < 32 * segments;
+  if (!fits || !fills_a_block || !pays || 7 * source_bytes > 8 * row_bytes) return 0;
+  return kStageBytes / source_bytes;
+}
+
+bool try_staged_column_copy(const Gpu& gpu, const ColumnCopy& copy,
+                            const std::vector<Block>& blocks);
 void column_copy_cpu(const ColumnCopy& copy, const std::vector<Block>& blocks);
 void launch_column_copy(const Gpu& gpu, const ColumnCopy& copy, std::vector<Block> blocks);
 

@@ -54,9 +54,10 @@ std::vector<Piece> cut_into_pieces(const ColumnCopy& copy, const std::vector<Blo
 template <typename T>
 void add_sources(const Piece& piece, int64_t row, T* out) {
   for (int64_t i = 0; i < piece.width; ++i) {
-    float sum = 0;
+    Accumulator<T> sum = 0;
     for (const Block& source : piece.sources) {
-      sum += static_cast<float>(reinterpret_cast<const T*>(source.data)[row * source.stride + i]);
+      sum += static_cast<Accumulator<T>>(
+          reinterpret_cast<const T*>(source.data)[row * source.stride + i]);
     }
     out[i] = sum;
   }
@@ -79,8 +80,8 @@ void column_copy_cpu(const ColumnCopy& copy, const std::vector<Block>& blocks) {
       } else if (piece.sources.empty() || !copy.reverse) {
         std::memset(out, 0, piece.width * size);
       } else {
-        dispatch_float(copy.dtype,
-                       [&]<typename T>() { add_sources(piece, row, reinterpret_cast<T*>(out)); });
+        dispatch_float_or_double(
+            copy.dtype, [&]<typename T>() { add_sources(piece, row, reinterpret_cast<T*>(out)); });
       }
     }
   });

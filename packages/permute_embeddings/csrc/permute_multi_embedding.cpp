@@ -11,7 +11,7 @@ std::vector<Tensor> permute(const char* op, const std::vector<Tensor>& pooled_em
   Call call(op, pooled_embs.empty() ? permutes : pooled_embs[0]);
   call.check(!pooled_embs.empty(), "pooled_embs must hold at least one tensor");
   const Tensor& first = pooled_embs[0];
-  if (reverse) call.check_float(first, "with reverse=True, pooled_embs");
+  if (reverse) call.check_float_or_double(first, "with reverse=True, pooled_embs");
 
   std::vector<Block> blocks;
   for (const Tensor& input : pooled_embs) {
@@ -20,9 +20,7 @@ std::vector<Tensor> permute(const char* op, const std::vector<Tensor>& pooled_em
     call.check_rank(input, name.c_str(), 2);
     call.check(input.size(0) == first.size(0), name, " has shape ", ShapeOf{input},
                ", but pooled_embs[0] has ", first.size(0), " rows");
-    const Matrix matrix = call.matrix(input);
-    blocks.push_back(
-        {static_cast<char*>(const_cast<void*>(matrix.data)), matrix.stride, matrix.width, 0});
+    blocks.push_back(Block::of(call.matrix(input)));
   }
   call.check(permutes.numel() == 0 ||
                  (permutes.dim() == 2 && permutes.size(1) == 6 && permutes.size(0) < INT32_MAX / 2),
@@ -36,7 +34,7 @@ std::vector<Tensor> permute(const char* op, const std::vector<Tensor>& pooled_em
   for (const int64_t width : out_lengths) {
     call.check(width >= 0, "out_lengths[", outputs.size(), "] is negative: ", width);
     outputs.push_back(call.empty({first.size(0), width}, first.scalar_type()));
-    blocks.push_back({static_cast<char*>(outputs.back().mutable_data_ptr()), width, width, 0});
+    blocks.push_back(Block::of(call.matrix(outputs.back())));
   }
   const ColumnCopy copy{
       .permutes = call.indices(permutes, "permutes"),

@@ -1,4 +1,5 @@
 import io
+import pickle
 import random
 
 import pytest
@@ -7,13 +8,15 @@ from hypothesis import strategies as st
 
 from oprack import permute_embeddings
 from oprack.permute_embeddings import (
+    Regroup,
     _native,
     kt_regroup_arguments,
     permute_multi_embedding,
     permute_multi_embedding_function,
     regroup_keyed_tensor,
 )
-from oprack.testing import FLOATS, BadInput, Conformance, assert_same_bits, to_device
+from oprack.testing import FLOATS, AgainstFbgemm, BadInput, assert_same_bits, to_device
+from oprack.testing.tensors import poisoned_allocations
 
 KEYS, LENGTHS = [["a", "b"], ["c", "unused"]], [[4, 8], [12, 4]]
 GROUPS = [["a", "c", "a"], ["b", "a"]]
@@ -89,7 +92,13 @@ def permute_reference(embs, permutes, in_shapes, out_shapes, out_lengths, revers
     return [output.to(embs[0].dtype) for output in outputs]
 
 
-class TestPermuteMultiEmbedding(Conformance):
+def uses_every_column(embs, permutes):
+    """FBGEMM leaves the gradients of unused keys uninitialised."""
+    used = {(i, column, width) for i, _, column, _, width, _ in permutes.tolist()}
+    return sum(width for *_, width in used) == sum(tensor.shape[1] for tensor in embs)
+
+
+class TestPermuteMultiEmbedding(AgainstFbgemm):
     package = permute_embeddings
     name = "permute_multi_embedding"
     index_arguments = (1, 2, 3)
@@ -100,6 +109,9 @@ class TestPermuteMultiEmbedding(Conformance):
 
     def draw(self, draw):
         return planned(*draw_regrouping(draw))
+
+    def fbgemm_has_gradient(self, embs, permutes, *rest):
+        return self.differentiable and uses_every_column(embs, permutes)
 
     def bad_arguments(self):
         (a, b), permutes, ins, outs, widths = planned(*named(3))
@@ -156,6 +168,11 @@ class TestPermuteFunction(TestPermuteMultiEmbedding):
         arguments = super().draw(draw)
         return reversed_plan(*arguments) if draw(st.booleans()) else arguments
 
+    def for_fbgemm(self, embs, permutes, in_shapes, out_shapes, out_lengths, reverse=False):
+        if reverse and not uses_every_column(pooled(0, [[w] for w in out_lengths]), permutes):
+            return None
+        return [x.round() for x in embs], permutes, in_shapes, out_shapes, out_lengths, reverse
+
     def bad_arguments(self):
         integers = reversed_plan(*planned(*named(3, torch.int32)))
         return [
@@ -171,7 +188,7 @@ BAD_NAMES = [
 ]
 
 
-class TestRegroupKeyedTensor(Conformance):
+class TestRegroupKeyedTensor(AgainstFbgemm):
     package = permute_embeddings
     name = "regroup_keyed_tensor"
     reference = staticmethod(regroup_reference)
@@ -179,6 +196,9 @@ class TestRegroupKeyedTensor(Conformance):
 
     def samples(self):
         return REGROUPINGS
+
+    def fbgemm_has_gradient(self, *arguments):
+        return uses_every_column(*planned(*arguments)[:2])
 
     def bad_arguments(self):
         (a, b), *names = named(3)
@@ -189,7 +209,7 @@ class TestRegroupKeyedTensor(Conformance):
         ]
 
 
-class TestRegroupArguments(Conformance):
+class TestRegroupArguments(AgainstFbgemm):
     package = permute_embeddings
     name = "kt_regroup_arguments"
 
@@ -201,6 +221,9 @@ class TestRegroupArguments(Conformance):
 
     def draw(self, draw):
         return torch.ones(2), *draw_regrouping(draw)[1:]
+
+    def fbgemm_has_gradient(self, *arguments):
+        return False
 
     def reference(self, embs, keys, lengths, groups):
         width = {
@@ -271,10 +294,96 @@ def test_model_exports_with_a_dynamic_batch(device, dtype, api):
         assert_same_bits(loaded(to_device(embs, device)), regroup_reference(embs, *names) * 3)
 
 
+def test_module_regroups_and_trains(device):
+    embs, *names = named(6)
+    ours, theirs = (
+        [x.to(where).requires_grad_() for x in to_device(embs, "cpu")] for where in (device, "cpu")
+    )
+    results = Regroup(*names).to(device)(ours), regroup_reference(theirs, *names)
+    assert_same_bits(*results)
+    for groups in results:
+        sum(group.sum() for group in groups).backward()
+    assert_same_bits([x.grad for x in ours], [x.grad for x in theirs])
+
+
+def test_module_keeps_its_plan_through_casts_meta_and_pickling(device):
+    embs, *names = named(6)
+    with torch.device("meta"):
+        module = Regroup(*names)
+    assert [x.shape for x in module(to_device(embs, "meta"))] == [(6, 20), (6, 12)]
+    module = pickle.loads(pickle.dumps(module.to_empty(device=device)))
+    plan = module.permutes
+    assert module.to_empty(device=device).type(torch.float16).permutes is plan
+    assert not module.state_dict()
+    assert_same_bits(module(to_device(embs, device)), regroup_reference(embs, *names))
+
+
+def test_module_compiles_and_exports_without_planning_again(device):
+    module = Regroup(KEYS, LENGTHS, GROUPS, device=device)
+    batch = {0: torch.export.Dim("batch")}
+    example = (to_device(pooled(4, LENGTHS), device),)
+    program = torch.export.export(module, example, dynamic_shapes=([batch, batch],))
+    assert "_int32_constant" not in str(program.graph)
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    embs, *names = named(37)
+    for traced in (torch.export.load(file).module(), torch.compile(module, fullgraph=True)):
+        assert_same_bits(traced(to_device(embs, device)), regroup_reference(embs, *names))
+
+
+def test_module_refuses_unknown_names():
+    with pytest.raises(IndexError, match=r"Regroup: groups\[0\] names 'z'"):
+        Regroup(KEYS, LENGTHS, [["z"]])
+
+
 def test_plan_gives_narrow_outputs_more_rows_and_small_batches_fewer():
-    wide = _native.plan_rows_per_block(rows=10**6, column_tiles=8, row_bytes=16384)
-    assert _native.plan_rows_per_block(rows=10**6, column_tiles=1, row_bytes=256) == 8 * wide
-    assert _native.plan_rows_per_block(rows=64, column_tiles=8, row_bytes=16384) == 8 < wide
+    wide = _native.plan_rows_per_block(rows=10**6, column_tiles=8, row_bytes=6144)
+    assert _native.plan_rows_per_block(rows=10**6, column_tiles=1, row_bytes=96) == 8 * wide
+    assert _native.plan_rows_per_block(rows=64, column_tiles=8, row_bytes=6144) == 8 < wide
+    assert _native.plan_rows_per_block(10**6, 8, 6144, segments=10_000) > wide
+
+
+def test_rows_are_prefetched_only_if_mostly_used():
+    assert _native.plan_prefetched_rows(8, source_bytes=16384, row_bytes=16384) >= 8
+    assert _native.plan_prefetched_rows(4, source_bytes=16384, row_bytes=8192) == 0
+    assert _native.plan_prefetched_rows(512, source_bytes=2**20, row_bytes=2**20) == 0
+
+
+def test_only_large_copies_of_narrow_features_are_staged():
+    usual = {"rows": 4096, "segments": 512, "source_bytes": 11264, "row_bytes": 11264}
+    assert _native.plan_staged_rows(**usual) == 2
+    for change in ({"rows": 64}, {"segments": 64}, {"row_bytes": 4096}, {"row_bytes": 2**16}):
+        assert _native.plan_staged_rows(**usual | change) == 0
+
+
+@pytest.mark.parametrize("widths", [(8, 8, 16), (4, 8, 12), (2, 6), (1, 3, 8)])
+def test_many_narrow_features(device, widths):
+    """Enough rows to be staged, with repeated and unused keys, and a column that nothing covers."""
+    embs, keys, lengths, groups = shuffled(2501, 600, widths, torch.float16, inputs=2)
+    for part, tensor in zip(lengths, embs, strict=True):  # Staging needs 4-byte rows.
+        part[-1] += tensor.shape[1] % 2
+    embs, permutes, *shapes = planned(pooled(2501, lengths, torch.float16), keys, lengths, groups)
+    arguments = embs, permutes[1:], *shapes
+    with poisoned_allocations():
+        actual = permute_multi_embedding(*to_device(arguments, device))
+    assert_same_bits(actual, permute_reference(*arguments))
+
+
+@pytest.mark.gpu
+def test_bad_plans_of_many_narrow_features():
+    x = torch.ones(4096, 2048, dtype=torch.float16, device="cuda")
+    names = [f"f{i}" for i in range(512)]
+    permutes, *shapes = kt_regroup_arguments(x, [names], [[4] * 512], [names])
+    for row, message, zeros in [
+        ([0, 0, 2048, 28, 4, 0], r"permutes\[7\] names a tensor or columns", range(28, 32)),
+        ([0, 0, 0, 30, 4, 0], r"permutes\[7\] and permutes\[8\] write the same", [28, 29, 32, 33]),
+    ]:
+        permutes[7] = torch.tensor(row)
+        (result,) = permute_multi_embedding([x], permutes, *shapes)
+        with pytest.raises(RuntimeError, match=message):
+            permute_embeddings.check_errors()
+        assert (result != 1).any(0).nonzero().flatten().tolist() == list(zeros)
+        assert not result[:, zeros].any()
 
 
 @pytest.mark.large

@@ -6,24 +6,11 @@
 
 namespace oprack {
 
-// Calls `body` with a typed pointer. Several loads can then be in flight at once, which the branch
-// in IndexView prevents.
-template <typename Body>
-OPRACK_HOST_DEVICE auto with_pointer(const IndexView& view, const Body& body) {
-  if (view.wide) return body(static_cast<const int64_t*>(view.data));
-  return body(static_cast<const int32_t*>(view.data));
-}
-
 enum class Pooling { kSum, kMean, kNone };
 
 struct Bag {
   int64_t begin, end;
   bool repaired;
-};
-
-struct Range {
-  int64_t begin, end;
-  OPRACK_HOST_DEVICE bool holds(int64_t i) const { return begin <= i && i < end; }
 };
 
 // The bags of one feature from one rank. Only a variable batch has more than one rank.

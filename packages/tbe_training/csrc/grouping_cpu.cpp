@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "grouping.h"
+#include "oprack/pages.h"
 #include "oprack/parallel.h"
 #include "owners_cpu.h"
-#include "pages_cpu.h"
 
 namespace oprack {
 namespace {

@@ -1,7 +1,6 @@
 // The forward's op.
 #include "arguments.h"
 #include "lookup.h"
-#include "pages_cpu.h"
 
 namespace oprack {
 namespace {
@@ -55,15 +54,11 @@ std::tuple<Tensor, Tensor> lookup(
       .bad_offsets = sink("offsets give bag {0} the range [{1}, {2}); they must not decrease, and "
                           "must end at len(indices)"),
       .bad_count = bounds_mode == kWarning ? counted : nullptr};
-  call.run(
-      [&] {
-        advise_huge_pages(problem.output, output.numel() * float_bytes(problem.output_dtype));
-        lookup_cpu(problem);
-      },
-      [&](const auto& gpu) {
-        in.batch.pooling == Pooling::kNone ? launch_sequence_lookup(gpu, problem)
-                                           : launch_pooled_lookup(gpu, problem);
-      });
+  call.run([&] { lookup_cpu(problem); },
+           [&](const auto& gpu) {
+             in.batch.pooling == Pooling::kNone ? launch_sequence_lookup(gpu, problem)
+                                                : launch_pooled_lookup(gpu, problem);
+           });
   if (fatal) {
     call.raise_findings();
     call.run([&] { start.run(); }, [&](const auto& gpu) { launch_step_start(gpu, start); });

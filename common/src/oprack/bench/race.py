@@ -1,7 +1,9 @@
 """Running one row: compare the sides' results, then time them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from .rows import Race, Row
 
 @dataclass
 class Result:
-    """Times are microseconds per call, by side. `gpu_us` is empty on the CPU."""
+    """Microseconds per call, by side. `gpu_us` is empty on the CPU, and for ops that wait."""
 
     wheel: str
     op: str
@@ -34,9 +36,9 @@ class Result:
         return self.times[rival] / self.times["oprack"] if rival in self.times else None
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, (list, tuple)):
-        return [tensor for item in tree for tensor in _tensors(item)]
+        return [tensor for item in tree for tensor in tensors_in(item)]
     return [tree] if isinstance(tree, Tensor) else []
 
 
@@ -52,9 +54,9 @@ def relative_error(theirs: Tensor, ours: Tensor) -> float:
 
 
 def _check(row: Row, race: Race, sides: dict[str, timing.Side], arguments: tuple[Any, ...]) -> None:
-    ours = _tensors(sides["oprack"](*arguments))
+    ours = tensors_in(sides["oprack"](*arguments))
     for name in sorted(sides.keys() - {"oprack"}):
-        for mine, theirs in zip(ours, _tensors(sides[name](*arguments)), strict=True):
+        for mine, theirs in zip(ours, tensors_in(sides[name](*arguments)), strict=True):
             error = relative_error(theirs, mine)
             if not error <= race.tolerance:
                 raise AssertionError(
@@ -69,7 +71,7 @@ def input_sets(race: Race, device: str) -> list[tuple[Any, ...]]:
     count = timing.QUEUED_STEPS
     if device == "cuda" and not race.training:
         cache = torch.cuda.get_device_properties().L2_cache_size
-        each = sum(tensor.nbytes for tensor in _tensors(sets[0]))
+        each = sum(tensor.nbytes for tensor in tensors_in(sets[0]))
         count = min(max(2, 2 ** math.ceil(math.log2(2 * cache / each))), timing.GRAPH_CALLS)
     return sets + [race.inputs() for _ in range(count - 1)]
 
@@ -82,8 +84,14 @@ def run_row(wheel: str, row: Row, device: str, rounds: int, copy_rate: float) ->
     _check(row, race, sides, sets[0])
     gpu, peaks = {}, {}
     if device == "cuda":
-        timer = timing.queued_timer if race.training else timing.graph_timer
-        gpu = timing.medians({name: timer(side, sets) for name, side in sides.items()}, rounds)
+        timer: Callable[..., timing.Timer] = timing.graph_timer
+        if race.training or race.queued:
+            timer = partial(
+                timing.queued_timer,
+                calls=timing.GRAPH_CALLS if race.queued else timing.QUEUED_STEPS,
+            )
+        if not race.waits:
+            gpu = timing.medians({name: timer(side, sets) for name, side in sides.items()}, rounds)
         if race.training:
             peaks = {name: timing.peak_bytes(side, sets[0]) for name, side in sides.items()}
     eager = {name: timing.eager_timer(side, sets, device) for name, side in sides.items()}

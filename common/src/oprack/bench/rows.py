@@ -22,6 +22,8 @@ class Race:
         flops: for compute-bound work.
         tolerance: the largest |theirs - ours| / |ours|, in the 2-norm, of any result.
         training: the sides are modules that keep state, so they are queued, not captured.
+        queued: the sides go through autograd, so they are queued too.
+        waits: the sides wait for the GPU, so they have only an eager time.
     """
 
     inputs: Callable[[], tuple[Any, ...]]
@@ -30,6 +32,8 @@ class Race:
     flops: int = 0
     tolerance: float = 0.0
     training: bool = False
+    queued: bool = False
+    waits: bool = False
 
 
 @dataclass

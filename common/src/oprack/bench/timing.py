@@ -39,9 +39,9 @@ def graph_timer(side: Side, sets: InputSets) -> Timer:
     return lambda: _behind_sleep(graph.replay, 200) / GRAPH_CALLS
 
 
-def queued_timer(side: Side, sets: InputSets) -> Timer:
+def queued_timer(side: Side, sets: InputSets, calls: int = QUEUED_STEPS) -> Timer:
     """For steps that cannot be captured. A side that waits for the GPU shows its host time too."""
-    return lambda: _behind_sleep(lambda: _rotate(side, sets, QUEUED_STEPS), 20_000) / QUEUED_STEPS
+    return lambda: _behind_sleep(lambda: _rotate(side, sets, calls), 5000 * calls) / calls
 
 
 def eager_timer(side: Side, sets: InputSets, device: str) -> Timer:

@@ -1,6 +1,15 @@
 """Test support for op wheels. Run pytest with `-p oprack.testing.plugin`."""
 
 from .conformance import BadInput, Conformance
+from .oracle import AgainstFbgemm
 from .tensors import FLOATS, INDICES, assert_same_bits, to_device
 
-__all__ = ["FLOATS", "INDICES", "BadInput", "Conformance", "assert_same_bits", "to_device"]
+__all__ = [
+    "FLOATS",
+    "INDICES",
+    "AgainstFbgemm",
+    "BadInput",
+    "Conformance",
+    "assert_same_bits",
+    "to_device",
+]

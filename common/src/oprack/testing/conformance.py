@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
@@ -88,6 +89,10 @@ class Conformance:
         """Wrong values inside tensors, which kernels find."""
         return []
 
+    def waits(self, *arguments: Any) -> bool:
+        """Whether this call must wait for the GPU, to learn a size that depends on the data."""
+        return False
+
     def compare(self, actual: Tensor, expected: Tensor) -> None:
         """Compare one result or gradient, both on the CPU."""
         torch.testing.assert_close(actual, expected)
@@ -166,7 +171,8 @@ class Conformance:
             pytest.skip("the op has no index argument")
         for position in self.index_arguments:
             for dtype in INDICES:
-                arguments = (*plain[:position], plain[position].to(dtype), *plain[position + 1 :])
+                converted = map_tensors(partial(Tensor.to, dtype=dtype), plain[position])
+                arguments = (*plain[:position], converted, *plain[position + 1 :])
                 self.check(arguments, to_device(arguments, device))
 
     def test_function_equals_op(self, plain: Arguments, device: str) -> None:
@@ -210,7 +216,7 @@ class Conformance:
                 tracked, inputs[0], to_device(seeds, device), retain_graph=True
             )
         assert_same_bits(torch.autograd.grad(tracked, inputs[0], to_device(seeds, device)), actual)
-        expected_outputs = tensors_in(self.reference(*theirs))
+        expected_outputs = [t for t in tensors_in(self.reference(*theirs)) if t.is_floating_point()]
         self.assert_close(actual, torch.autograd.grad(expected_outputs, inputs[1], seeds))
 
     # Traceable.
@@ -223,7 +229,27 @@ class Conformance:
         # The schema test cannot compare FP8 inputs; `check` compares those bytewise.
         if not any(t.is_floating_point() and t.itemsize == 1 for t in tensors_in(arguments)):
             checks.append("test_schema")
+        # The AOT test adds all outputs to the first in place, so it cannot differentiate an op
+        # that returns integers first. `test_compiled_gradient` does that.
+        results = self.call(*to_device(sample, device))
+        if self.differentiable and results and not results[0].is_floating_point():
+            checks.remove(aot := "test_aot_dispatch_dynamic")
+            torch.library.opcheck(self.op, to_device(sample, device), test_utils=aot)
         torch.library.opcheck(self.op, arguments, test_utils=checks)
+
+    def test_compiled_gradient(self, sample: Arguments, device: str, traced: None) -> None:
+        inputs = tensors_in(self.with_grad(to_device(sample, device)))
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        module = _Traceable(self.call, sample)
+        if not self.differentiable or not any(result.requires_grad for result in module(inputs)):
+            pytest.skip("there is no gradient")
+
+        def gradients(call: Callable[..., list[Tensor]]) -> Any:
+            results = [result for result in call(inputs) if result.requires_grad]
+            return torch.autograd.grad(results, leaves, [result.detach() for result in results])
+
+        compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+        assert_same_bits(gradients(compiled), gradients(module))
 
     def test_compile(self, sample: Arguments, device: str, traced: None) -> None:
         expected = self.call(*to_device(sample, device))
@@ -242,6 +268,10 @@ class Conformance:
         assert_same_bits(actual, self.call(*to_device(sample, device)))
 
     def test_meta(self, sample: Arguments) -> None:
+        if self.waits(*sample):
+            with pytest.raises(RuntimeError, match="data-dependent"):
+                self.call(*to_device(sample, "meta"))
+            return
         results = self.call(*to_device(sample, "meta"))
         assert all(result.is_meta for result in results)
         assert describe(results) == describe(self.reference(*sample))
@@ -265,7 +295,7 @@ class Conformance:
             for target, values in zip(tensors_in(late), tensors_in(source), strict=True):
                 target.copy_(values)
             actual = self.call(*late)
-            assert not torch.cuda.current_stream().query()
+            assert self.waits(*plain) or not torch.cuda.current_stream().query()
         torch.cuda.synchronize()
         assert_same_bits(actual, expected)
 
@@ -276,6 +306,10 @@ class Conformance:
         static = map_tensors(torch.zeros_like, to_device(sample, "cuda"))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
+            if self.waits(*sample):
+                with pytest.raises(RuntimeError, match=f"{self.name}: a CUDA graph capture cannot"):
+                    self.call(*static)
+                return
             actual = self.call(*static)
         for _ in range(2):
             for target, values in zip(tensors_in(static), tensors_in(sample), strict=True):
@@ -308,6 +342,10 @@ class Conformance:
         if device == "cpu":
             with refused:
                 self.op(*bad)
+        elif self.waits(*arguments):
+            with refused:
+                self.op(*bad)
+                self.package.check_errors()  # For what is found after the wait.
         else:
             with poisoned_allocations():
                 result = self.call(*bad)

@@ -1,4 +1,4 @@
-"""The pytest plugin: the `device` fixture, the `gpu` and `large` marks, and fixed seeds."""
+"""The pytest plugin: the `device` fixture, the marks, and fixed seeds."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,13 @@ import torch
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--large", action="store_true", help="run the tests above 2^31 elements")
+    parser.addoption("--fbgemm", action="store_true", help="run the comparisons with FBGEMM")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "large: needs up to 50 GB of memory; run with --large")
+    config.addinivalue_line("markers", "fbgemm: needs FBGEMM installed; run with --fbgemm")
     hypothesis.settings.register_profile(
         "oprack",
         derandomize=True,
@@ -28,8 +30,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    if item.get_closest_marker("large") and not item.config.getoption("--large"):
-        pytest.skip("needs --large")
+    for mark in ("large", "fbgemm"):
+        if item.get_closest_marker(mark) and not item.config.getoption(f"--{mark}"):
+            pytest.skip(f"needs --{mark}")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

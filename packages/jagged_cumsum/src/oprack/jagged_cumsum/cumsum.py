@@ -19,6 +19,11 @@ def asynchronous_complete_cumsum(t_in: Tensor) -> Tensor:
     return call(ops.asynchronous_complete_cumsum.default, t_in)
 
 
+def asynchronous_batched_complete_cumsum(values: Tensor) -> Tensor:
+    """`asynchronous_complete_cumsum` for 2-D input alone: [R, N] gives [R, N + 1]."""
+    return call(ops.asynchronous_batched_complete_cumsum.default, values)
+
+
 def asynchronous_inclusive_cumsum(t_in: Tensor) -> Tensor:
     """[1, 2, 3] gives [1, 3, 6]. Any shape is scanned as one flat sequence, and kept."""
     return call(ops.asynchronous_inclusive_cumsum.default, t_in)
@@ -36,6 +41,12 @@ def _one_longer(t_in: Tensor) -> Tensor:
             f"asynchronous_complete_cumsum: t_in must be 1-D or 2-D, but is {t_in.dim()}-D"
         )
     return t_in.new_empty((*t_in.shape[:-1], t_in.shape[-1] + 1))
+
+
+@fake("asynchronous_batched_complete_cumsum")
+def _longer_rows(values: Tensor) -> Tensor:
+    rows, width = values.shape
+    return values.new_empty((rows, width + 1))
 
 
 @fake("asynchronous_inclusive_cumsum")
@@ -58,5 +69,6 @@ def _exclusive_backward(_: Any, grad: Tensor) -> Tensor:
 
 
 gradient("asynchronous_complete_cumsum", _complete_backward)
+gradient("asynchronous_batched_complete_cumsum", _complete_backward)
 gradient("asynchronous_inclusive_cumsum", _inclusive_backward)
 gradient("asynchronous_exclusive_cumsum", _exclusive_backward)

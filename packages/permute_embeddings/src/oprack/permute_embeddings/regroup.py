@@ -1,6 +1,6 @@
 """Regrouping pooled embeddings by feature name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -94,6 +94,52 @@ def regroup_keyed_tensor(
             )
     plan = _arguments(op, pooled_embs[0], keys, lengths, groups)
     return permute_multi_embedding(pooled_embs, *plan)
+
+
+class Regroup(torch.nn.Module):
+    """Regroups pooled embeddings by feature name, with a plan that is made once.
+
+    It takes the arguments of `kt_regroup_arguments`, and is called with the list of [B, W_i]
+    tensors. The plan follows the module to any device, and is not part of its `state_dict`.
+    """
+
+    permutes: Tensor
+    in_shapes: Tensor
+    out_shapes: Tensor
+
+    def __init__(
+        self, keys: Names, lengths: Widths, groups: Names, device: torch.device | str | None = None
+    ) -> None:
+        super().__init__()
+        self._table, self.out_lengths = _plan("Regroup", keys, lengths, groups)
+        self.in_lengths = [sum(widths) for widths in lengths]
+        self._place_plan(device)
+
+    def _place_plan(self, device: torch.device | str | None) -> None:
+        def place(values: list[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        self.register_buffer("permutes", place(self._table).view(-1, 6), persistent=False)
+        self.register_buffer("in_shapes", place(self.in_lengths), persistent=False)
+        self.register_buffer("out_shapes", place(self.out_lengths), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Regroup":
+        # `to_empty` and `type` would spoil the plan, and no `state_dict` would restore it.
+        plan = self.permutes, self.in_shapes, self.out_shapes
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.permutes.device == plan[0].device:
+            self.permutes, self.in_shapes, self.out_shapes = plan
+        else:
+            self._place_plan(self.permutes.device)
+        return self
+
+    def forward(self, pooled_embs: Sequence[Tensor]) -> list[Tensor]:
+        """Return a tensor for each group."""
+        plan = self.permutes, self.in_shapes, self.out_shapes, self.out_lengths
+        return permute_multi_embedding(pooled_embs, *plan)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_lengths} -> {self.out_lengths}"
 
 
 @fake("_int32_constant")

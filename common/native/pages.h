@@ -7,7 +7,7 @@
 namespace oprack {
 
 // Asks for huge pages under new memory that is about to be filled. Faulting it in 4 KB at a time
-// would take a tenth of a CPU step.
+// takes longer than the copy that fills it.
 inline void advise_huge_pages(void* memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kPage = 2 << 20;

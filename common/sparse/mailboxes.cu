@@ -1,0 +1,53 @@
+// An allocation and a launch that zeroes it would add half to the host time of a short scan. So
+// each stream keeps mailboxes in static GPU memory, and each launch on it has a new tag. A CUDA
+// graph cannot use those: it replays one tag, on any stream.
+#include <map>
+#include <mutex>
+
+#include "sparse/tile_sums.cuh"
+
+namespace oprack {
+namespace {
+
+constexpr int kStreams = 40;  // torch has the default one, and a pool of 32 per priority.
+constexpr int kPerStream = 1024;
+
+__device__ Mailbox kept_boxes[kStreams][kPerStream];
+
+// Null once a device has seen more streams than it has room for.
+Mailboxes take_kept(const Gpu& gpu) {
+  static std::mutex mutex;
+  static std::map<int, std::map<unsigned long long, Mailboxes>> devices;
+  unsigned long long id = 0;  // Unlike a stream's handle, never used again.
+  check_cuda(cudaStreamGetId(stream_of(gpu), &id));
+
+  const std::lock_guard lock(mutex);
+  auto& streams = devices[gpu.device];
+  if (!streams.contains(id)) {
+    if (streams.size() == kStreams) return {};
+    void* all = nullptr;
+    check_cuda(cudaGetSymbolAddress(&all, kept_boxes));
+    streams.emplace(id, Mailboxes{static_cast<Mailbox*>(all) + streams.size() * kPerStream});
+  }
+  Mailboxes& kept = streams[id];
+  if (kept.tag == UINT32_MAX) {
+    zero(gpu, kept.boxes, kPerStream * sizeof(Mailbox));
+    kept.tag = 0;
+  }
+  ++kept.tag;
+  return kept;
+}
+
+}  // namespace
+
+Mailboxes take_mailboxes(const Gpu& gpu, int64_t count) {
+  if (count == 0) return {};
+  if (count <= kPerStream && !gpu.capturing) {
+    if (const Mailboxes kept = take_kept(gpu); kept.boxes != nullptr) return kept;
+  }
+  Mailbox* boxes = gpu.allocate<Mailbox>(count);
+  zero(gpu, boxes, count * sizeof(Mailbox));
+  return {boxes, 1, true};
+}
+
+}  // namespace oprack

@@ -1,0 +1,97 @@
+#include "sparse/selection_call.h"
+
+#include "oprack/simd.h"
+#include "sparse/pickers.h"
+#include "sparse/segment_copy_call.h"
+
+namespace oprack {
+namespace {
+
+template <typename T>
+void selection_gradient_cpu(const SelectionGradient& gradient) {
+  const Selection& selection = gradient.selection;
+  const int64_t inputs = selection.picks.inputs(), width = gradient.width;
+  std::vector<uint32_t> item_of(selection.segments);
+  parallel_each(selection.segments, 8, [&](int64_t s) { item_of[s] = gradient.item_of(s); });
+  const HostPickers pickers(item_of.data(), selection.segments, inputs);
+  const auto add = [&](int64_t item, int64_t start, Range piece) {
+    T* out = static_cast<T*>(gradient.result) + piece.begin * width;
+    if (!in_range(item, inputs)) {
+      std::fill_n(out, piece.size() * width, T{});
+      return;
+    }
+    vectorized([&] {
+      pickers.add(item, out, piece.size() * width, [&](uint32_t pick) {
+        return static_cast<const T*>(gradient.grad) +
+               (selection[pick] + piece.begin - start) * width;
+      });
+    });
+  };
+  for_pieces_cpu(selection.input, inputs, selection.source_rows, width, add);
+}
+
+}  // namespace
+
+Selection plan_selection(Call& call, const Picks& picks, const Lengths& lengths,
+                         std::optional<IndexView> offsets, IndexOutput picked_lengths) {
+  const int64_t inputs = picks.inputs(), outputs = picks.outputs();
+  int64_t* sums = call.scratch<int64_t>(outputs + 1 + (offsets ? 0 : inputs + 1));
+  const PrefixSum<Lengths> input{lengths, inputs, offsets ? nullptr : sums + outputs + 1};
+  PrefixSum<PickedLengths> output{{picks, lengths, picked_lengths}, outputs, sums};
+  if (inputs == 0) output.source.lengths.values = picks.indices;  // Read, but never used.
+  call.run(
+      [&] {
+        parallel_each(2, 4 * std::min(inputs, outputs),
+                      [&](int64_t job) { job ? prefix_sum_cpu(output) : prefix_sum_cpu(input); });
+      },
+      [&](const auto& gpu) { launch_selection_offsets(gpu, input, output); });
+  return {.picks = picks,
+          .input = {offsets.value_or(IndexView{input.offsets, true})},
+          .output = {{sums, true}},
+          .segments = outputs,
+          .source_rows = lengths.limit,
+          .summed = !offsets,
+          .bad_input = call.errors(
+              offsets ? "offsets puts segment {0} at rows [{1}, {2}), which values does not have"
+                      : "lengths add up to {0}, but values has {1} rows")};
+}
+
+void size_selection(Call& call, Selection& selection, std::optional<int64_t> given,
+                    const char* name, const char* mismatch) {
+  const SegmentStarts& output = selection.output;
+  const int64_t last = selection.segments - output.inclusive;
+  selection.rows = last < 0 && !given ? 0 : call.given_or_read(given, name, output.values, last);
+  selection.bad_total = call.errors(mismatch);
+}
+
+void check_weights(const Call& call, const std::optional<Tensor>& weights, int64_t rows,
+                   const char* values) {
+  if (!weights) return;
+  call.check(call.check_rows(*weights, "weights") == rows, "weights has shape ", ShapeOf{*weights},
+             ", but ", values, " has ", rows, " rows");
+}
+
+Tensor select_rows(Call& call, const Selection& selection, const Tensor& source) {
+  const Tensor output = call.empty_rows(selection.rows, source);
+  copy_segments(call, output, source, row_bytes(source), selection);
+  return output;
+}
+
+Tensor selection_gradient(Call& call, Selection selection, const Tensor& grad) {
+  const DType dtype = call.check_float_or_double(grad, "grad");
+  call.check(std::max(selection.segments, selection.picks.inputs()) <= kMaxPicks,
+             "a gradient needs fewer than 2^32 segments");
+  selection.rows = call.check_rows(grad, "grad");
+  const Tensor result = call.empty_rows(selection.source_rows, grad);
+  if (result.numel() == 0) return result;
+  const SelectionGradient gradient{selection, call.data(grad), result.mutable_data_ptr(),
+                                   result.numel() / selection.source_rows, dtype};
+  call.run(
+      [&] {
+        dispatch_float_or_double(dtype, [&]<typename T>() { selection_gradient_cpu<T>(gradient); });
+      },
+      [&](const auto& gpu) { launch_selection_gradient(gpu, gradient); });
+  return result;
+}
+
+}  // namespace oprack

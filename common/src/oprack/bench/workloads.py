@@ -1,0 +1,55 @@
+"""Pieces that the packages' rows share."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .race import tensors_in
+from .rows import Race, find_peer
+
+
+def sides_of(
+    package: ModuleType, op: str, alone: bool = False
+) -> dict[str, Callable[..., Any] | None]:
+    """Our function and FBGEMM's op of one name, or ours `alone`."""
+    peer = None if alone else find_peer("fbgemm_gpu")
+    return {"oprack": getattr(package, op), "fbgemm": peer and getattr(torch.ops.fbgemm, op)}
+
+
+def jagged_lengths(count: int, most: int, skewed: bool, device: str) -> Tensor:
+    """Uniform in 0 to `most`. If `skewed`, one segment has half of that same total."""
+    lengths = torch.randint(most + 1, (count,), device=device)
+    if skewed:
+        moved = lengths // 2 + lengths % 2 * (torch.arange(count, device=device) % 2)
+        lengths -= moved
+        lengths[count // 3] += moved.sum()
+    return lengths
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0)).to(lengths.dtype)
+
+
+def backward_of(forward: Race) -> Race:
+    """Race the gradient of the first argument alone, through autograd."""
+
+    def inputs() -> tuple[Any, ...]:
+        arguments = forward.inputs()
+        leaves = [tensor.requires_grad_() for tensor in tensors_in(arguments[0])]
+        results = {
+            name: [tensor for tensor in tensors_in(side(*arguments)) if tensor.requires_grad]
+            for name, side in forward.sides.items()
+            if side is not None
+        }
+        return results, leaves, [torch.randn_like(result) for result in results["oprack"]]
+
+    def gradient(name: str) -> Callable[..., Any]:
+        return lambda results, leaves, seeds: torch.autograd.grad(
+            results[name], leaves, seeds, retain_graph=True
+        )
+
+    sides = {name: side and gradient(name) for name, side in forward.sides.items()}
+    return Race(inputs, sides, forward.floor_bytes, tolerance=forward.tolerance, queued=True)

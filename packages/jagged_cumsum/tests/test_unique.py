@@ -1,0 +1,98 @@
+from itertools import pairwise
+
+import torch
+from hypothesis import strategies as st
+from torch import tensor
+
+from oprack import jagged_cumsum
+from oprack.testing import BadInput
+from oprack.testing.jagged import (
+    SparseOp,
+    draw_index_dtype,
+    draw_lengths,
+    offsets_of,
+    random_lengths,
+)
+
+
+def features(tables, lengths, dtype=torch.int64):
+    """As TorchRec lays them out: `tables` holds each table's rows and number of features."""
+    sizes = [size for rows, count in tables for size in [0] * (count - 1) + [rows]]
+    shares = [share for _, count in tables for share in [count] + [0] * (count - 1)]
+    limits = [rows for rows, count in tables for _ in range(count)]
+    counts = lengths.view(len(limits), len(lengths) // len(limits)).sum(1).tolist()
+    ids = [torch.randint(rows, (count,)) for rows, count in zip(limits, counts, strict=True)]
+    bounds = (offsets_of(tensor(each)) for each in (sizes, shares))
+    return *bounds, offsets_of(lengths), torch.cat(ids).to(dtype)
+
+
+class TestUnique(SparseOp):
+    package = jagged_cumsum
+    name = "jagged_unique_indices"
+    index_arguments = (0, 1, 2, 3)
+    traced_samples = 1
+    fbgemm_devices = ("cuda",)  # It has no CPU kernel.
+
+    def samples(self):
+        tables = [(50, 2), (1000, 1), (3, 3)]
+        hashed = [(2**61, 1), (7, 1), (2**61, 2)]
+        return {
+            "shared-tables": lambda: features(tables, random_lengths(6 * 20, 9)),
+            "many": lambda: features(tables, random_lengths(6 * 4000, 30, "skewed"), torch.int32),
+            "huge-tables": lambda: features(hashed, random_lengths(4 * 500, 9)),
+            "unused-table": lambda: features(hashed, tensor([2, 3, 0, 0, 1, 0, 0, 4])),
+            "no-ids": lambda: features(tables, random_lengths(12, 0)),
+            "no-batch": lambda: features(tables, random_lengths(0, 0)),
+        }
+
+    def draw(self, draw):
+        table = st.tuples(st.sampled_from([1, 9, 500, 2**30]), st.integers(1, 3))
+        tables = draw(st.lists(table, min_size=1, max_size=4))
+        bags = sum(count for _, count in tables) * draw(st.integers(1, 30))
+        return features(tables, draw_lengths(draw, bags), draw_index_dtype(draw))
+
+    def waits(self, *arguments):
+        return True
+
+    def for_fbgemm(self, *arguments):
+        return tuple(argument.long() for argument in arguments)
+
+    def reference(self, hash_size_cumsum, hash_size_offsets, offsets, indices):
+        batch = (len(offsets) - 1) // (len(hash_size_cumsum) - 1)
+        lengths, distinct, inverse = [], [], []
+        for first, last in pairwise(hash_size_offsets.tolist()):
+            ids = indices[offsets[first * batch] : offsets[last * batch]]
+            unique, places = ids.unique(return_inverse=True)
+            inverse.append(places + sum(map(len, distinct)))
+            distinct.append(unique)
+            count, bags = len(unique), (last - first) * batch
+            lengths += [count // bags + (i < count % bags) for i in range(bags)]
+        lengths = tensor(lengths, dtype=offsets.dtype)
+        return (
+            lengths,
+            offsets_of(lengths),
+            torch.cat(distinct),
+            torch.cat(inverse).to(indices.dtype),
+        )
+
+    def bad_arguments(self):
+        sizes, tables, offsets, ids = features([(5, 2)], tensor([1, 1]))
+        return [
+            BadInput(
+                "hash_size_cumsum must be 1-D and not empty", (sizes[:0], tables, offsets, ids)
+            ),
+            BadInput("1 bags, which 2 features cannot share", (sizes, tables, offsets[:2], ids)),
+            BadInput("indices must be 1-D", (sizes, tables, offsets, ids[None])),
+        ]
+
+    def bad_contents(self):
+        def case(message, sizes=(0, 5, 9), tables=(0, 1, 2), offsets=(0, 1, 2), ids=(4, 3)):
+            return BadInput(message, tuple(map(tensor, (sizes, tables, offsets, ids))))
+
+        return [
+            case("indices[1] is 4, outside [0, 4)", ids=(4, 4)),
+            case("indices[0] is -1, outside [0, 5)", ids=(-1, 3)),
+            case("hash_size_cumsum[2] is 4, but", sizes=(0, 5, 4)),
+            case("hash_size_offsets[2] is 3, but", tables=(0, 1, 3)),
+            case("offsets[2] is 3, but it must rise from 0 to len", offsets=(0, 1, 3)),
+        ]

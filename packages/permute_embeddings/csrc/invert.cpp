@@ -1,0 +1,46 @@
+#include "invert.h"
+
+#include <cstring>
+
+#include "oprack/call.h"
+#include "oprack/parallel.h"
+
+namespace oprack {
+namespace {
+
+// Each thread reads all of `permute` and writes its own part of the result, so repeats cannot race.
+void invert_cpu(const Inversion& shared) {
+  constexpr int64_t kPart = 1 << 20;  // Smaller results stay in cache, and gain nothing.
+  parallel_ranges(ceil_div(shared.count, kPart), kPart, [&](int64_t first, int64_t last) {
+    const Inversion job = shared;
+    const Range own{first * kPart, std::min(last * kPart, job.count)};
+    const int bytes = job.inverse.bytes_each();
+    std::memset(static_cast<char*>(job.inverse.data) + own.begin * bytes, 0, own.size() * bytes);
+    int64_t elsewhere;
+    for (int64_t i = 0; i < job.count; ++i) {
+      const int64_t target = job.target(i);
+      const bool mine = in_range(target - own.begin, own.size());
+      IndexOutput{mine ? job.inverse.data : &elsewhere, job.inverse.wide}.set(target * mine, i);
+    }
+  });
+}
+
+Tensor invert_permute(const Tensor& permute) {
+  Call call("invert_permute", permute);
+  const IndexView view = call.indices(permute, "permute");
+  call.check(view.wide || permute.numel() - 1 <= INT32_MAX, "permute has ", permute.numel(),
+             " entries, which needs int64");
+  const Tensor inverse = call.empty(permute.sizes(), permute.scalar_type());
+  const Inversion inversion{view, index_output(inverse), permute.numel(),
+                            call.errors("permute[{0}] is {1}, outside [0, {2})")};
+  call.run([&] { invert_cpu(inversion); },
+           [&](const auto& gpu) { launch_inversion(gpu, inversion); });
+  return inverse;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) { m.def("invert_permute(Tensor permute) -> Tensor"); }
+OPRACK_IMPL("invert_permute", invert_permute)
+
+}  // namespace oprack

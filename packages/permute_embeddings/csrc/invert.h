@@ -1,0 +1,26 @@
+// inverse[permute[i]] = i. Repeats are not looked for, which would take another pass: the last
+// position of each value wins, and a value that never occurs gets 0.
+#pragma once
+
+#include "oprack/gpu.h"
+
+namespace oprack {
+
+struct Inversion {
+  IndexView permute;
+  IndexOutput inverse;  // Of the same dtype.
+  int64_t count;
+  ErrorSink bad_index;  // The position, the value and `count`.
+
+  // The place for `i`, or -1.
+  OPRACK_HOST_DEVICE int64_t target(int64_t i) const {
+    const int64_t value = permute[i];
+    if (in_range(value, count)) return value;
+    bad_index.report(i, value, count);
+    return -1;
+  }
+};
+
+void launch_inversion(const Gpu& gpu, const Inversion& inversion);
+
+}  // namespace oprack
