@@ -123,6 +123,45 @@ def no_gradient(name: str, advice: str) -> None:
     gradient(name, backward)
 
 
+def in_place(op: Any, position: int, advice: str) -> Callable[..., None]:
+    """Register an op that returns nothing and changes the argument at `position`.
+
+    Autograd learns of the change, and a gradient through it is an error; `register_autograd`
+    refuses such ops. Returns the quickest way to call it.
+    """
+    name = op.name().removeprefix("oprack::")
+
+    class Change(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, target: torch.Tensor, *others: Any) -> torch.Tensor:
+            with _BelowAutograd():
+                op(*others[:position], target, *others[position:])
+            ctx.mark_dirty(target)
+            return target
+
+        @staticmethod
+        def backward(*_: Any) -> NoReturn:
+            raise RuntimeError(f"{name} is not differentiable; {advice}")
+
+    change: Callable[..., Any] = Change.apply
+
+    def with_autograd(*arguments: Any) -> None:
+        if _grad_enabled() and _any_requires_grad(*arguments):
+            # A changed view must be the first input.
+            change(arguments[position], *arguments[:position], *arguments[position + 1 :])
+            return
+        with _BelowAutograd():
+            op._op(*arguments)
+        torch.autograd.graph.increment_version(arguments[position])
+
+    def run(*arguments: Any) -> None:
+        (op if _is_compiling() or _in_transform() else with_autograd)(*arguments)
+
+    library.impl(name, with_autograd, "Autograd")
+    fake(name)(lambda *_: None)
+    return run
+
+
 def define_op(schema: str, function: Callable[..., Any]) -> None:
     """Define an op that `function` composes from others, taking its gradient from them."""
     name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])

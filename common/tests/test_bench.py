@@ -20,6 +20,17 @@ def test_results_are_compared_before_timing(device, rival):
         run_row("wheel", Row("op", "shape", lambda _: race), device, rounds=1, copy_rate=1.0)
 
 
+@pytest.mark.parametrize(
+    ("results", "message"),
+    [(None, "no result to compare"), (lambda side, x: side(y := x[0].clone()) or y, "differ")],
+)
+def test_sides_that_work_in_place_are_compared_too(device, results, message):
+    sides = {"oprack": lambda x: x.__setitem__(0, 2), "torch": lambda x: x.__setitem__(0, 3)}
+    race = Race(lambda: (torch.ones(4, device=device),), sides, 32, results=results)
+    with pytest.raises(AssertionError, match=message):
+        run_row("wheel", Row("op", "shape", lambda _: race), device, rounds=1, copy_rate=1.0)
+
+
 def test_report():
     results = [
         Result("w", "op", "a", {"oprack": 10, "fbgemm": 20, "torch": 5}, {"oprack": 12}, 9, 0),

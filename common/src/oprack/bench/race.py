@@ -54,9 +54,15 @@ def relative_error(theirs: Tensor, ours: Tensor) -> float:
 
 
 def _check(row: Row, race: Race, sides: dict[str, timing.Side], arguments: tuple[Any, ...]) -> None:
-    ours = tensors_in(sides["oprack"](*arguments))
+    def results(name: str) -> list[Tensor]:
+        side = sides[name]
+        return tensors_in(race.results(side, arguments) if race.results else side(*arguments))
+
+    ours = results("oprack")
+    if not ours:
+        raise AssertionError(f"{row.op} {row.shape}: there is no result to compare")
     for name in sorted(sides.keys() - {"oprack"}):
-        for mine, theirs in zip(ours, tensors_in(sides[name](*arguments)), strict=True):
+        for mine, theirs in zip(ours, results(name), strict=True):
             error = relative_error(theirs, mine)
             if not error <= race.tolerance:
                 raise AssertionError(

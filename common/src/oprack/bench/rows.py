@@ -24,6 +24,7 @@ class Race:
         training: the sides are modules that keep state, so they are queued, not captured.
         queued: the sides go through autograd, so they are queued too.
         waits: the sides wait for the GPU, so they have only an eager time.
+        results: what to compare, given a side and its arguments; by default what the side returns.
     """
 
     inputs: Callable[[], tuple[Any, ...]]
@@ -34,6 +35,7 @@ class Race:
     training: bool = False
     queued: bool = False
     waits: bool = False
+    results: Callable[[Callable[..., Any], tuple[Any, ...]], Any] | None = None
 
 
 @dataclass

@@ -102,8 +102,13 @@ class Conformance:
         return getattr(torch.ops.oprack, self.name).default
 
     def call(self, *arguments: Any) -> list[Tensor]:
-        results = tensors_in(self.op(*arguments))
-        return results + tensors_in([arguments[i] for i in self.mutated_arguments])
+        return self.outcome(self.op(*arguments), arguments)
+
+    def call_function(self, *arguments: Any) -> list[Tensor]:
+        return self.outcome(getattr(self.package, self.name)(*arguments), arguments)
+
+    def outcome(self, results: Any, arguments: Arguments) -> list[Tensor]:
+        return tensors_in([results, [arguments[i] for i in self.mutated_arguments]])
 
     def assert_close(self, actual: Any, expected: Any) -> None:
         assert describe(actual) == describe(expected)
@@ -180,12 +185,13 @@ class Conformance:
             pytest.skip("an internal op has no function")
         function = getattr(self.package, self.name)
         names = [argument.name for argument in self.op._schema.arguments]
-        by_name = function(**dict(zip(names, to_device(plain, device), strict=False)))
-        assert_same_bits(by_name, self.op(*to_device(plain, device)))
+        arguments = to_device(plain, device)
+        by_name = function(**dict(zip(names, arguments, strict=False)))
+        assert_same_bits(self.outcome(by_name, arguments), self.call(*to_device(plain, device)))
         assert function.__doc__
 
-        tracked = self.with_grad(to_device(plain, device))
-        ours, theirs = tensors_in(function(*tracked)), tensors_in(self.op(*tracked))
+        ours = self.call_function(*self.with_grad(to_device(plain, device)))
+        theirs = self.call(*self.with_grad(to_device(plain, device)))
         assert [t.requires_grad for t in ours] == [t.requires_grad for t in theirs]
 
     # Differentiable, or loudly not.
@@ -194,7 +200,10 @@ class Conformance:
         def track(tensor: Tensor) -> Tensor:
             return tensor.requires_grad_(tensor.is_floating_point() and tensor.itemsize > 1)
 
-        return tuple(map_tensors(track, arguments))
+        return tuple(
+            argument if i in self.mutated_arguments else map_tensors(track, argument)
+            for i, argument in enumerate(arguments)
+        )
 
     def test_gradient(self, sample: Arguments, device: str) -> None:
         if self.differentiable is None:
@@ -253,10 +262,9 @@ class Conformance:
 
     def test_compile(self, sample: Arguments, device: str, traced: None) -> None:
         expected = self.call(*to_device(sample, device))
-        for call in (self.call, getattr(self.package, self.name, None)):
-            if call is not None:
-                compiled = torch.compile(_Traceable(call, sample), fullgraph=True, dynamic=True)
-                assert_same_bits(compiled(tensors_in(to_device(sample, device))), expected)
+        for call in [self.call] + [self.call_function] * hasattr(self.package, self.name):
+            compiled = torch.compile(_Traceable(call, sample), fullgraph=True, dynamic=True)
+            assert_same_bits(compiled(tensors_in(to_device(sample, device))), expected)
 
     def test_export_save_and_load(self, sample: Arguments, device: str, traced: None) -> None:
         module = _Traceable(self.call, sample)

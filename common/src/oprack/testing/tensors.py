@@ -15,7 +15,8 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, (list, tuple)):
-        return type(tree)(map_tensors(function, item) for item in tree)
+        rebuild = getattr(tree, "_make", type(tree))  # For named tuples.
+        return rebuild(map_tensors(function, item) for item in tree)
     return tree
 
 
