@@ -12,11 +12,9 @@ template <typename T, int kWidth>
 __global__ void gather_scale_kernel(GatherScale p, GatherPlan plan, unsigned row_blocks, T* out) {
   using Values = Vector<T, kWidth>;
   enter_kernel();
-  const unsigned pieces = plan.pieces_per_row;
-  const int64_t piece = plan.piece_major ? blockIdx.x / row_blocks : blockIdx.x % pieces;
-  const int64_t row_block = plan.piece_major ? blockIdx.x % row_blocks : blockIdx.x / pieces;
+  const auto [piece, row_block] = plan.locate(blockIdx.x, row_blocks);
   const int64_t pair = (row_block * blockDim.x + threadIdx.x) >> (__ffs(plan.lanes) - 1);
-  if (pair >= p.routing.valid_pairs()) return;
+  if (pair >= p.routing.pairs.get()) return;
   const int step = plan.lanes * kWidth;
   const int64_t first = piece * step * kGatherVectors + (threadIdx.x & (plan.lanes - 1)) * kWidth;
 
@@ -46,8 +44,9 @@ void launch_gather_scale(const Gpu& gpu, const GatherScale& p, void* out) {
   constexpr int kThreads = 128;
   dispatch_float(p.dtype, [&]<typename T>() {
     dispatch_vector<T>(p.x.vectorizable<T>(), [&]<int kWidth>() {
-      const GatherPlan plan = plan_gather(p.routing.pairs, p.routing.tokens, p.x.width / kWidth);
-      const int64_t row_blocks = ceil_div(p.routing.pairs, kThreads / plan.lanes);
+      const GatherPlan plan =
+          plan_gather(p.routing.pairs.all, p.routing.tokens, p.x.width / kWidth);
+      const int64_t row_blocks = ceil_div(p.routing.pairs.all, kThreads / plan.lanes);
       launch(gpu, gather_scale_kernel<T, kWidth>, row_blocks * plan.pieces_per_row, kThreads, p,
              plan, row_blocks, static_cast<T*>(out));
     });

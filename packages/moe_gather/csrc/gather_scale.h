@@ -36,6 +36,16 @@ struct GatherPlan {
   int lanes;
   int64_t pieces_per_row;
   bool piece_major;  // Finish one piece of every row before starting on the next.
+
+  struct Place {
+    int64_t piece, row_block;
+  };
+  // What `block` works on, in a grid of `row_blocks` x `pieces_per_row`.
+  OPRACK_HOST_DEVICE Place locate(unsigned block, unsigned row_blocks) const {
+    const unsigned pieces = pieces_per_row;
+    return {piece_major ? block / row_blocks : block % pieces,
+            piece_major ? block % row_blocks : block / pieces};
+  }
 };
 
 inline constexpr int kGatherVectors = 4;

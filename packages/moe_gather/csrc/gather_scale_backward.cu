@@ -14,9 +14,9 @@ using TokenPairs = Pairs<uint32_t, uint32_t>;
 __global__ void key_pairs_kernel(Routing routing, TokenPairs pairs) {
   enter_kernel();
   const int64_t pair = global_thread();
-  if (pair >= routing.pairs) return;
+  if (pair >= routing.pairs.all) return;
   int64_t token, expert;
-  const bool counts = pair < routing.valid_pairs() && routing.read(pair, token, expert);
+  const bool counts = pair < routing.pairs.get() && routing.read(pair, token, expert);
   pairs.keys[pair] = counts ? token : routing.tokens;
   pairs.values[pair] = pair;
 }
@@ -106,7 +106,7 @@ __global__ void score_gradient_kernel(GatherScale p, void* grad_scores, int64_t 
 
 void launch_gather_scale_backward(const Gpu& gpu, const GatherScale& p,
                                   const GatherGradients& grad) {
-  const int64_t pairs = p.routing.pairs, tokens = p.routing.tokens;
+  const int64_t pairs = p.routing.pairs.all, tokens = p.routing.tokens;
   if (std::max(pairs, tokens) >= UINT32_MAX) {
     throw std::runtime_error("the gradient takes fewer than 2^32 - 1 tokens and pairs");
   }

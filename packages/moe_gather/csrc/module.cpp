@@ -1,6 +1,8 @@
 #include "oprack/module.h"
 
-#include "gather_scale.h"
+#include "gather_quantize.h"
+#include "grouping.h"
+#include "pieces.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -15,4 +17,20 @@ PYBIND11_MODULE(_native, m) {
                         "piece_major"_a = plan.piece_major);
       },
       "pairs"_a, "tokens"_a, "vectors_per_row"_a);
+  m.def(
+      "plan_pieces",
+      [](int64_t vectors_per_row) {
+        const oprack::Cut cut(vectors_per_row);
+        return py::dict("lanes"_a = cut.lanes, "pieces_per_row"_a = cut.pieces.value);
+      },
+      "vectors_per_row"_a);
+  m.def(
+      "plan_grouping",
+      [](int64_t pairs, int64_t keys, int sm_count) {
+        const auto plan = oprack::plan_grouping(pairs, keys, sm_count);
+        return py::dict("blocks"_a = plan.blocks, "keys_per_block"_a = plan.keys_per_block);
+      },
+      "pairs"_a, "keys"_a, "sm_count"_a);
+  m.def("plan_row_threads", &oprack::plan_row_threads, "vectors_per_row"_a);
+  m.def("plan_quantized_run", &oprack::plan_quantized_run, "pairs"_a, "tokens"_a, "row_bytes"_a);
 }

@@ -1,19 +1,11 @@
 import pytest
 import torch
 from hypothesis import strategies as st
+from moe_inputs import routed
 
 from oprack import moe_gather
-from oprack.moe_gather import _native, gather_scale_dense_tokens
+from oprack.moe_gather import gather_scale_dense_tokens
 from oprack.testing import FLOATS, INDICES, BadInput, Conformance, assert_same_bits, to_device
-
-
-def routed(tokens, width, experts, pairs, dtype=torch.float32, scores=None, index=torch.int32):
-    return (
-        torch.randn(tokens, width).to(dtype),
-        torch.randint(max(tokens, 1), (pairs,), dtype=index),
-        torch.randint(experts, (pairs,), dtype=index),
-        torch.rand(tokens, experts).to(scores or dtype),
-    )
 
 
 def reference(x, tokens, experts, scores, valid_token_count=None):
@@ -113,15 +105,6 @@ def test_second_derivative_is_an_error(device):
     (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         grad.sum().backward()
-
-
-def test_plan():
-    assert _native.plan_gather(64, 64, 3) == {"lanes": 1, "pieces_per_row": 1, "piece_major": False}
-    assert _native.plan_gather(512, 64, 129) == {
-        "lanes": 32,
-        "pieces_per_row": 2,
-        "piece_major": True,
-    }
 
 
 @pytest.mark.large

@@ -1,0 +1,74 @@
+#include "gather_quantize.h"
+
+#include "fp8_rows.cuh"
+#include "oprack/floats.h"
+#include "oprack/launch.cuh"
+
+namespace oprack {
+namespace {
+
+template <typename T, int kVectorWidth>
+struct TokenSource {
+  static constexpr int kWidth = kVectorWidth;
+  using Loaded = Vector<T, kWidth>;
+  const T* row;
+
+  __device__ __forceinline__ Loaded load(int64_t column) const {
+    return Loaded::load(row + column);
+  }
+  __device__ __forceinline__ static Loaded values(const Loaded& loaded) { return loaded; }
+};
+
+// A block writes `run` pairs. Rounding keeps order, so the largest magnitude of a scaled token is
+// that of the token, scaled.
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kMaxRowThreads, 1)
+    gather_quantize_kernel(const __grid_constant__ GatherScale p, const int64_t* order, int run,
+                           const __grid_constant__ Fp8Rows out) {
+  enter_kernel();
+  const int64_t first = int64_t{blockIdx.x} * run;
+  const int count = clamp(p.routing.pairs.get() - first, 0, run);
+  if (count == 0) return;
+
+  // In every warp, lane i looks up pair i. A bad pair becomes a row of zeros.
+  const int64_t place = first + min(static_cast<int>(threadIdx.x % kWarp), count - 1);
+  const int64_t own_pair = order == nullptr ? place : order[place];
+  int64_t own_token, expert;
+  if (!p.routing.read(own_pair, own_token, expert)) own_token = -1;
+
+  HeldRow<TokenSource<T, kWidth>> row;
+  const auto load = [&](int64_t token) {
+    row.load({p.x.row<T>(token < 0 ? 0 : token)}, token < 0 ? 0 : p.x.width);
+  };
+  int64_t token = __shfl_sync(~0u, own_token, 0);
+  load(token);
+  const float own_score =
+      own_token < 0 ? 0
+                    : load_float(p.scores.data, p.scores.offset(own_token, expert), p.scores.dtype);
+  const float limit = out.limit();
+
+  for (int i = 0; i < count;) {
+    const float amax = row.find_amax();
+    const int64_t held = token;
+    while (i < count && token == held) {
+      const float score = __shfl_sync(~0u, own_score, i);
+      row.write(out, __shfl_sync(~0u, own_pair, i), score, fabsf(score) * amax, limit);
+      token = __shfl_sync(~0u, own_token, ++i % kWarp);
+    }
+    if (i < count) load(token);
+  }
+}
+
+}  // namespace
+
+void launch_gather_quantize(const Gpu& gpu, const GatherScale& p, const int64_t* order, int run,
+                            const Fp8Rows& out) {
+  dispatch_float(p.dtype, [&]<typename T>() {
+    dispatch_vector<T>(p.x.vectorizable<T>(), [&]<int kWidth>() {
+      launch(gpu, gather_quantize_kernel<T, kWidth>, ceil_div(p.routing.pairs.all, run),
+             plan_row_threads(p.x.width / kWidth), p, order, run, out);
+    });
+  });
+}
+
+}  // namespace oprack

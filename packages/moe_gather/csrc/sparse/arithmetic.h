@@ -1,0 +1,1 @@
+../../../../common/sparse/arithmetic.h

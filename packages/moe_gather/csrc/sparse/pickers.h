@@ -1,0 +1,1 @@
+../../../../common/sparse/pickers.h

@@ -1,0 +1,121 @@
+// The CPU kernels of token_rows.h.
+#include "token_rows.h"
+
+#include <cstring>
+#include <vector>
+
+#include "oprack/parallel.h"
+#include "oprack/simd.h"
+
+namespace oprack {
+namespace {
+
+// In several running sums, which the compiler can keep in one vector.
+template <typename T>
+float dot(const T* a, const T* b, int64_t width) {
+  constexpr int kSums = 16;
+  float sums[kSums] = {}, total = 0;
+  int64_t at = 0;
+  for (; at + kSums <= width; at += kSums) {
+    for (int i = 0; i < kSums; ++i) {
+      sums[i] += static_cast<float>(a[at + i]) * static_cast<float>(b[at + i]);
+    }
+  }
+  for (; at < width; ++at) total += static_cast<float>(a[at]) * static_cast<float>(b[at]);
+  for (const float sum : sums) total += sum;
+  return total;
+}
+
+template <typename T>
+void write_dot(const TokenRows& p, int64_t token, int64_t slot, int64_t row) {
+  if (p.dots == nullptr) return;
+  const bool live = p.slots.live(row);
+  store_float(p.dots, slot, p.slots.weight_dtype,
+              live ? dot(p.tokens.row<T>(token), p.routed.row<T>(row), p.width) : 0);
+}
+
+template <typename Body>
+void each_token_range(const TokenRows& p, const Body& body) {
+  const int64_t rows_each = ceil_div(p.slots.row_count, std::max<int64_t>(p.token_count, 1));
+  parallel_ranges(p.token_count, (rows_each + 1) * p.width,
+                  [&](int64_t begin, int64_t end) { vectorized([&] { body(begin, end); }); });
+}
+
+// Zeroes the rows of skipped slots, and calls `write(token, slot, row)` for every slot.
+template <typename Write>
+void spread_with(const TokenRows& p, const Write& write) {
+  const int64_t bytes = p.width * p.element_bytes;
+  each_token_range(p, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
+      const Range slots = p.slots.of(token);
+      for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
+        const int64_t row = p.slots.rows[slot];
+        if (!p.slots.live(row) && p.slots.skipped(slot, row)) {
+          std::fill_n(static_cast<char*>(p.out) + ~row * p.out_stride * p.element_bytes, bytes, 0);
+        }
+        write(token, slot, row);
+      }
+    }
+  });
+}
+
+template <typename T>
+void collect_token(const TokenRows& p, int64_t token, Accumulator<T>* sums) {
+  using Sum = Accumulator<T>;
+  const Range slots = p.slots.of(token);
+  if (p.accumulate && slots.size() == 0) return;
+  const int64_t width = p.width;
+  std::fill_n(sums, width, 0);
+  for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
+    const int64_t row = p.slots.rows[slot];
+    write_dot<T>(p, token, slot, row);
+    if (!p.slots.live(row)) {
+      p.slots.skipped(slot, row);
+      continue;
+    }
+    const T* values = p.routed.row<T>(row);
+    const Sum weight = p.slots.weight(slot);
+    for (int64_t i = 0; i < width; ++i) sums[i] += static_cast<Sum>(values[i]) * weight;
+  }
+  T* out = static_cast<T*>(p.out) + token * p.out_stride;
+  if (p.accumulate) {
+    for (int64_t i = 0; i < width; ++i) sums[i] += static_cast<Sum>(out[i]);
+  }
+  std::copy_n(sums, width, out);
+}
+
+}  // namespace
+
+void spread_cpu(const TokenRows& p) {
+  if (p.slots.weights == nullptr) {
+    const int size = p.element_bytes;
+    return spread_with(p, [&](int64_t token, int64_t, int64_t row) {
+      if (!p.slots.live(row)) return;
+      std::copy_n(p.tokens.row<char>(token * size), p.width * size,
+                  static_cast<char*>(p.out) + row * p.out_stride * size);
+    });
+  }
+  dispatch_float(p.dtype, [&]<typename T>() {
+    spread_with(p, [&](int64_t token, int64_t slot, int64_t row) {
+      write_dot<T>(p, token, slot, row);
+      if (!p.slots.live(row)) return;
+      const T* values = p.tokens.row<T>(token);
+      T* out = static_cast<T*>(p.out) + row * p.out_stride;
+      const float weight = p.slots.weight(slot);
+      for (int64_t i = 0, width = p.width; i < width; ++i) {
+        out[i] = static_cast<float>(values[i]) * weight;
+      }
+    });
+  });
+}
+
+void collect_cpu(const TokenRows& p) {
+  dispatch_float_or_double(p.dtype, [&]<typename T>() {
+    each_token_range(p, [&](int64_t begin, int64_t end) {
+      std::vector<Accumulator<T>> sums(p.width);
+      for (int64_t token = begin; token < end; ++token) collect_token<T>(p, token, sums.data());
+    });
+  });
+}
+
+}  // namespace oprack
