@@ -24,6 +24,12 @@ def test_demo():
     assert "All five wheels agree" in done.stdout, done.stderr
 
 
+def test_moe_layer():
+    done = run_example("moe_layer.py")
+    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+    assert "agrees with PyTorch" + ", in a CUDA graph" * hopper in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize(
     "readme",
     [ROOT / "README.md", ROOT / "common/README.md", *ROOT.glob("packages/*/README.md")],
