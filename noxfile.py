@@ -43,7 +43,7 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run all tests, or one package's: `-- moe_gather`. Other arguments go to pytest."""
     named, rest = split_features(session)
-    install_oprack(session, named or FEATURES, "test")
+    install_oprack(session, named or FEATURES, "test", "clients")
     session.run("pytest", *(f"packages/{feature}/tests" for feature in named), *rest)
 
 
@@ -113,7 +113,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def typecheck(session: nox.Session) -> None:
     """Run mypy on all source but the tests."""
-    install_groups(session, "torch", "build", "test", "typecheck")
+    install_groups(session, "torch", "build", "test", "clients", "typecheck")
     roots = ["common/src", *(f"packages/{feature}/src" for feature in FEATURES)]
     env = {"MYPYPATH": os.pathsep.join([*roots, "common", "ci", "docs/examples"])}
     scripts = [*ROOT.glob("ci/*.py"), *ROOT.glob("packages/*/benchmarks/*.py")]

@@ -192,6 +192,10 @@ int64_t Call::given_or_read(std::optional<int64_t> given, const char* name,
   return size;
 }
 
+void Call::check_one_element(const Tensor& tensor, const char* name) const {
+  check(tensor.numel() == 1, name, " must have one element, but has shape ", ShapeOf{tensor});
+}
+
 void Call::check_not_negative(int64_t value, const char* name) const {
   check(value >= 0, name, " is negative: ", value);
 }
@@ -260,6 +264,13 @@ Matrix Call::matrix(const Tensor& tensor) {
   const bool strided_rows = tensor.dim() == 2 && rows > 1 && tensor.stride(1) == 1;
   const Tensor& source = temporaries_.emplace_back(strided_rows ? tensor : contiguous(tensor));
   return {source.const_data_ptr(), rows, width, strided_rows ? tensor.stride(0) : width};
+}
+
+Matrix Call::byte_rows(const Tensor& tensor) {
+  const int64_t width = row_bytes(tensor);
+  if (tensor.dim() != 2) return {data(tensor), tensor.size(0), width, width};
+  const Matrix rows = matrix(tensor);
+  return {rows.data, rows.rows, width, rows.stride * static_cast<int64_t>(tensor.element_size())};
 }
 
 Tensor Call::empty(Sizes sizes, ScalarType dtype) const {

@@ -69,6 +69,7 @@ class Call {
   }
   void check_device(const Tensor& tensor, const char* name) const;
   void check_rank(const Tensor& tensor, const char* name, int64_t rank) const;
+  void check_one_element(const Tensor& tensor, const char* name) const;
   void check_not_negative(int64_t value, const char* name) const;
   // These four check the device as well.
   int64_t check_rows(const Tensor& tensor, const char* name) const;  // Has and returns a size(0).
@@ -81,6 +82,7 @@ class Call {
   IndexView indices(const Tensor& tensor, const char* name);  // Checks for int32 or int64.
   IndexView offsets(const Tensor& tensor, const char* name);  // Also 1-D, and not empty.
   Matrix matrix(const Tensor& tensor);                        // [..., width] as [rows, width].
+  Matrix byte_rows(const Tensor& tensor);                     // Each `tensor[i]` as a row of bytes.
   const void* data(const Tensor& tensor);                     // Contiguous.
 
   Tensor empty(Sizes sizes, ScalarType dtype) const;

@@ -32,6 +32,13 @@ void selection_gradient_cpu(const SelectionGradient& gradient) {
 
 }  // namespace
 
+Picks picks_of(Call& call, const Tensor& indices, const char* name, const char* bad_index,
+               int64_t limit, int64_t keys, int64_t parts) {
+  const IndexView view = call.indices(indices, name);
+  call.check_rank(indices, name, 1);
+  return {view, indices.numel(), limit, call.errors(bad_index), keys, parts};
+}
+
 Selection plan_selection(Call& call, const Picks& picks, const Lengths& lengths,
                          std::optional<IndexView> offsets, IndexOutput picked_lengths) {
   const int64_t inputs = picks.inputs(), outputs = picks.outputs();

@@ -6,6 +6,10 @@
 
 namespace oprack {
 
+// Checks `indices`, the argument `name`. `bad_index` is the message for one outside [0, limit).
+Picks picks_of(Call& call, const Tensor& indices, const char* name, const char* bad_index,
+               int64_t limit, int64_t keys = 1, int64_t parts = 1);
+
 // Sums up the output's offsets, and the input's unless `offsets` gives them. `rows`, `bad_output`
 // and `bad_total` are left for the caller. `picked_lengths` may be null.
 Selection plan_selection(Call& call, const Picks& picks, const Lengths& lengths,

@@ -51,8 +51,7 @@ std::vector<Tensor> quantize_fp8_per_row(const Tensor& input, const std::optiona
   std::optional<Tensor> limit;
   if (scale_ub) {
     call.check_float(*scale_ub, "scale_ub");
-    call.check(scale_ub->numel() == 1, "scale_ub must have one element, but has shape ",
-               ShapeOf{*scale_ub});
+    call.check_one_element(*scale_ub, "scale_ub");
     limit = call.converted(*scale_ub, ScalarType::Float);
   }
 

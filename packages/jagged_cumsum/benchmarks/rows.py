@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oprack import jagged_cumsum
-from oprack.bench import Race, Row, backward_of, jagged_lengths, offsets_of, sides_of
+from oprack.bench import Race, Row, backward_of, extra, jagged_lengths, offsets_of, sides_of
 
 sides = partial(sides_of, jagged_cumsum)
 
@@ -144,10 +144,6 @@ def padding_rows(batch: int, most: int, width: int, **where: bool) -> list[Row]:
         )
         for op in ("jagged_to_padded_dense", "dense_to_jagged")
     ]
-
-
-def extra(op: str, shape: str, make: Callable[..., Race], *arguments: Any) -> Row:
-    return Row(op, shape, partial(make, *arguments), in_mean=False)
 
 
 def even_and_skewed(op: str, shape: str, make: Callable[..., Race], *arguments: Any) -> list[Row]:

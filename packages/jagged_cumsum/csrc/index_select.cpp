@@ -3,13 +3,8 @@
 namespace oprack {
 namespace {
 
+constexpr const char* kBadIndex = "indices[{0}] is {1}, outside [0, {2})";
 constexpr const char* kBadRows = "num_dense_output_rows is {0}, but the segments have {1} rows";
-
-Picks picks_of(Call& call, const Tensor& indices, int64_t limit, int64_t keys) {
-  const IndexView view = call.indices(indices, "indices");
-  call.check_rank(indices, "indices", 1);
-  return {view, indices.numel(), limit, call.errors("indices[{0}] is {1}, outside [0, {2})"), keys};
-}
 
 // Picks from each key's `batch_size` segments. Their lengths go to `picked_lengths`, if given.
 Selection plan(Call& call, int64_t rows, const Tensor& lengths,
@@ -27,7 +22,8 @@ Selection plan(Call& call, int64_t rows, const Tensor& lengths,
     call.check(offsets->dim() == 1 && offsets->numel() == count + 1, "offsets has shape ",
                ShapeOf{*offsets}, ", but lengths has ", count, " entries");
   }
-  const Picks picks = picks_of(call, indices, batch_size, batch_size > 0 ? count / batch_size : 1);
+  const Picks picks = picks_of(call, indices, "indices", kBadIndex, batch_size,
+                               batch_size > 0 ? count / batch_size : 1);
   if (picked_lengths) *picked_lengths = call.empty({picks.outputs()}, lengths.scalar_type());
   return plan_selection(call, picks, checked, starts,
                         picked_lengths ? index_output(*picked_lengths) : IndexOutput{});
@@ -64,7 +60,7 @@ Tensor select_by_offsets(const Tensor& values, const Tensor& indices, const Tens
   Call call("jagged_index_select_2d_forward_v2", values);
   call.check_rank(input_offsets, "input_offsets", 1);
   Selection selection{
-      .picks = picks_of(call, indices, input_offsets.numel(), 1),
+      .picks = picks_of(call, indices, "indices", kBadIndex, input_offsets.numel()),
       .input = {call.indices(input_offsets, "input_offsets"), true},
       .output = {call.indices(output_offsets, "output_offsets"), true},
       .segments = indices.numel(),

@@ -1,18 +1,11 @@
 #include "arguments.h"
 
 namespace oprack {
-namespace {
-
-void check_one_element(const Call& call, const Tensor& tensor, const char* name) {
-  call.check(tensor.numel() == 1, name, " must have one element, but has shape ", ShapeOf{tensor});
-}
-
-}  // namespace
 
 ValidCount checked_valid_count(Call& call, const std::optional<Tensor>& valid_token_count,
                                int64_t all) {
   if (!valid_token_count) return {.all = all};
-  check_one_element(call, *valid_token_count, "valid_token_count");
+  call.check_one_element(*valid_token_count, "valid_token_count");
   return {call.indices(*valid_token_count, "valid_token_count"), all,
           call.errors("valid_token_count is {0}, but must not be negative")};
 }
@@ -54,7 +47,7 @@ Fp8Results allocate_fp8(Call& call, int64_t rows, int64_t width,
   const void* limit = nullptr;
   if (scale_ub) {
     call.check_float(*scale_ub, "scale_ub");
-    check_one_element(call, *scale_ub, "scale_ub");
+    call.check_one_element(*scale_ub, "scale_ub");
     limit = call.data(call.converted(*scale_ub, ScalarType::Float));
   }
   const Tensor values = call.empty({rows, width}, ScalarType::Float8_e4m3fn);

@@ -8,18 +8,10 @@
 namespace oprack {
 namespace {
 
-// `source[i]` as a row of bytes.
-Matrix byte_rows(Call& call, const Tensor& source) {
-  const int64_t width = row_bytes(source);
-  if (source.dim() != 2) return {call.data(source), source.size(0), width, width};
-  const Matrix rows = call.matrix(source);
-  return {rows.data, rows.rows, width, rows.stride * static_cast<int64_t>(source.element_size())};
-}
-
 template <typename Origin>
 Tensor copy_rows(Call& call, const Tensor& source, int64_t rows, const Origin& origin) {
   const Tensor out = call.empty_rows(rows, source);
-  const CopyRows p{byte_rows(call, source), out.mutable_data_ptr(), rows};
+  const CopyRows p{call.byte_rows(source), out.mutable_data_ptr(), rows};
   const int64_t width = p.source.width;
   call.run(
       [&] {

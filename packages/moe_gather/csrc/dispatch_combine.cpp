@@ -16,7 +16,6 @@ void check_pairs(const Call& call, const Tensor& pairs, const char* name) {
 
 // All but the operands and the result. `values` is either operand.
 TokenRows problem_of(Call& call, const Tensor& rows, const Weights& weights, const Tensor& values) {
-  check_pairs(call, rows, "plan.rows");
   TokenRows p{
       .slots = {.each = rows.sizes().back(),
                 .rows = call.indices(rows, "plan.rows"),
@@ -74,6 +73,7 @@ TokenRows checked_collect(Call& call, const Tensor& routed, const Tensor& rows,
                           const Weights& weights) {
   check_routed(call, routed, rows);
   weights ? call.check_float(routed, "routed") : call.check_float_or_double(routed, "routed");
+  check_pairs(call, rows, "plan.rows");
   TokenRows p = problem_of(call, rows, weights, routed);
   p.routed = call.matrix(routed);
   return p;

@@ -1,7 +1,6 @@
 // The CPU kernels of token_rows.h.
 #include "token_rows.h"
 
-#include <cstring>
 #include <vector>
 
 #include "oprack/parallel.h"

@@ -1,7 +1,6 @@
 """Column copies, key permutations, bucketizing and row selection."""
 
 import random
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oprack import permute_embeddings
-from oprack.bench import Race, Row, backward_of, jagged_lengths, offsets_of, sides_of
+from oprack.bench import Race, Row, backward_of, extra, jagged_lengths, offsets_of, sides_of
 from oprack.permute_embeddings import kt_regroup_arguments
 
 sides = partial(sides_of, permute_embeddings)
@@ -100,13 +99,11 @@ def bucketize_pooled(op: str, keys: int, batch: int, mean: int, ranks: int, devi
             return lengths.long(), ids, False, ranks
         return lengths, ids, False, False, sizes, ranks
 
-    def lengths_of(side: Callable[..., Any]) -> Callable[..., Tensor]:
-        return lambda *arguments: side(*arguments)[0]
-
     return Race(
         inputs=inputs,
-        sides={name: side and lengths_of(side) for name, side in sides(op).items()},
+        sides=sides(op),
         floor_bytes=race.floor_bytes - race.inputs()[1].nbytes,
+        results=lambda side, arguments: side(*arguments)[0],
     )
 
 
@@ -177,10 +174,6 @@ def key_row(shape: tuple[int, ...], mean: int, skewed: bool = False, **where: bo
         partial(permute_keys, shape, mean, skewed),
         **where,
     )
-
-
-def extra(op: str, shape: str, make: Callable[..., Race], *arguments: Any) -> Row:
-    return Row(op, shape, partial(make, *arguments), in_mean=False)
 
 
 def backward(row: Row) -> Row:

@@ -100,15 +100,14 @@ std::vector<Tensor> group_select(const char* op, const std::vector<Tensor>& sour
     const int64_t source_rows = call.check_rows(source, ("input" + at).c_str());
     const IndexView view = call.indices(indices[i], name.c_str());
     call.check_rank(indices[i], name.c_str(), 1);
-    const int64_t picks = indices[i].numel(), width = row_bytes(source);
+    const int64_t picks = indices[i].numel();
     call.check(!rows || (source_rows == picks && (*rows)[i] >= 0), "grad has shape ",
                ShapeOf{source}, ", but ", name, " has ", picks, " entries");
-    const Matrix matrix = source.dim() == 2 ? call.matrix(source) : Matrix{call.data(source)};
+    const Matrix matrix = call.byte_rows(source);
     results.push_back(call.empty_rows(rows ? (*rows)[i] : picks, source));
     selects.push_back({static_cast<const char*>(matrix.data),
-                       static_cast<char*>(results.back().mutable_data_ptr()),
-                       source.dim() == 2 ? matrix.stride * int64_t(source.element_size()) : width,
-                       width, width, view, picks, rows ? (*rows)[i] : source_rows,
+                       static_cast<char*>(results.back().mutable_data_ptr()), matrix.stride,
+                       matrix.width, matrix.width, view, picks, rows ? (*rows)[i] : source_rows,
                        rows ? call.check_float_or_double(source, "grad") : DType::kOther});
   }
   rows ? run_backward(call, selects)

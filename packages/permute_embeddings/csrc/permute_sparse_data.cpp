@@ -6,6 +6,8 @@
 namespace oprack {
 namespace {
 
+constexpr const char* kBadKey = "permute[{0}] is {1}, outside [0, {2})";
+
 template <typename Index>
 void key_parts_cpu(const KeyParts& parts, const Index* lengths) {
   parallel_each(
@@ -36,18 +38,11 @@ void key_parts_cpu(const KeyParts& parts, const Index* lengths) {
       });
 }
 
-Picks picks_of(Call& call, const Tensor& permute, int64_t limit, int64_t parts) {
-  const IndexView view = call.indices(permute, "permute");
-  call.check_rank(permute, "permute", 1);
-  return {view, permute.numel(), limit, call.errors("permute[{0}] is {1}, outside [0, {2})"), 1,
-          parts};
-}
-
 // `lengths` is [keys, batch]. `permuted` may be null.
 Selection plan(Call& call, const Tensor& permute, const Tensor& lengths, int64_t keys,
                int64_t batch, int64_t rows, IndexOutput permuted) {
-  const Picks picks =
-      picks_of(call, permute, keys, std::max<int64_t>(ceil_div(batch, KeyParts::kBags), 1));
+  const Picks picks = picks_of(call, permute, "permute", kBadKey, keys, /*keys=*/1,
+                               std::max<int64_t>(ceil_div(batch, KeyParts::kBags), 1));
   const Lengths bags{call.indices(lengths, "lengths"), rows,
                      call.errors("lengths[{0}] is {1}, but values has {2} rows")};
   if (batch == 1) return plan_selection(call, picks, bags, std::nullopt, permuted);
@@ -122,7 +117,7 @@ Tensor expand_into_jagged_permute(const Tensor& permute, const Tensor& input_off
                                   const Tensor& output_offset, int64_t output_size) {
   Call call("expand_into_jagged_permute", permute);
   const IndexView input = call.offsets(input_offset, "input_offset");
-  const Picks picks = picks_of(call, permute, input_offset.numel() - 1, 1);
+  const Picks picks = picks_of(call, permute, "permute", kBadKey, input_offset.numel() - 1);
   call.check(output_offset.dim() == 1 && output_offset.numel() == picks.count + 1,
              "output_offset has shape ", ShapeOf{output_offset}, ", but permute has ", picks.count,
              " entries");

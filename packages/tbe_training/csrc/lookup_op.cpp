@@ -7,8 +7,7 @@ namespace {
 
 int64_t* checked_counter(const Call& call, const Tensor& counter, const char* name) {
   call.check_dtype(counter, name, {ScalarType::Long});
-  call.check(counter.numel() == 1, name, " must have one element, but has shape ",
-             ShapeOf{counter});
+  call.check_one_element(counter, name);
   return counter.mutable_data_ptr<int64_t>();
 }
 

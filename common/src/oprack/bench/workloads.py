@@ -1,6 +1,7 @@
 """Pieces that the packages' rows share."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .race import tensors_in
-from .rows import Race, find_peer
+from .rows import Race, Row, find_peer
 
 
 def sides_of(
@@ -17,6 +18,11 @@ def sides_of(
     """Our function and FBGEMM's op of one name, or ours `alone`."""
     peer = None if alone else find_peer("fbgemm_gpu")
     return {"oprack": getattr(package, op), "fbgemm": peer and getattr(torch.ops.fbgemm, op)}
+
+
+def extra(op: str, shape: str, make: Callable[..., Race], *arguments: Any) -> Row:
+    """A row outside the mean, whose race is `make(*arguments, device)`."""
+    return Row(op, shape, partial(make, *arguments), in_mean=False)
 
 
 def jagged_lengths(count: int, most: int, skewed: bool, device: str) -> Tensor:

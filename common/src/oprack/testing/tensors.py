@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oprack.bench.race import tensors_in as tensors_in
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)
 
@@ -18,12 +20,6 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
         rebuild = getattr(tree, "_make", type(tree))  # For named tuples.
         return rebuild(map_tensors(function, item) for item in tree)
     return tree
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, tree)
-    return found
 
 
 def to_device(tree: Any, device: str) -> Any:
