@@ -18,12 +18,12 @@ struct Pairs {
 };
 
 // Sorts by unsigned keys of at most `max_key`, visiting only the bits that those need. `pairs`
-// is overwritten; the result may or may not be the same memory.
+// and `spare`, which is allocated if not given, are overwritten; the result is in either.
 template <typename Key, typename Value>
 Pairs<Key, Value> sort_pairs(const Gpu& gpu, Pairs<Key, Value> pairs, int64_t count,
-                             uint64_t max_key) {
+                             uint64_t max_key, Pairs<Key, Value> spare = {}) {
   if (count == 0 || max_key == 0) return pairs;
-  const auto spare = Pairs<Key, Value>::allocate(gpu, count);
+  if (spare.keys == nullptr) spare = Pairs<Key, Value>::allocate(gpu, count);
   cub::DoubleBuffer<Key> keys(pairs.keys, spare.keys);
   cub::DoubleBuffer<Value> values(pairs.values, spare.values);
   const auto sort = [&](auto items) {

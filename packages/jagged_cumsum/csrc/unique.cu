@@ -67,13 +67,20 @@ void launch_unique_audit(const Gpu& gpu, const UniqueIds& input) {
 }
 
 SortedIds launch_unique_sort(const Gpu& gpu, const UniqueIds& input, int64_t key_limit) {
-  int64_t* table_starts = gpu.allocate<int64_t>(input.tables + 1 + input.count + 1);
-  int64_t* ranks = table_starts + input.tables + 1;
+  int64_t* table_starts = gpu.allocate<int64_t>(input.tables + 1);
   launch_each(gpu, input.tables + 1, ListTables{input, table_starts});
   const auto sort = [&]<typename Key>(Key) {
-    const auto pairs = Pairs<Key, uint32_t>::allocate(gpu, input.count);
+    // Each of the sort's two buffers is one block, so that the idle one can then hold the ranks.
+    const int64_t room = round_up(input.count + 1, kWarp);
+    const auto allocate = [&] {
+      Key* keys = static_cast<Key*>(gpu.allocate_bytes(room * (sizeof(Key) + sizeof(uint32_t))));
+      return Pairs<Key, uint32_t>{keys, reinterpret_cast<uint32_t*>(keys + room)};
+    };
+    const auto pairs = allocate(), spare = allocate();
     launch_each(gpu, input.count, MakeKeys<Key>{input, table_starts, pairs});
-    const auto sorted = sort_pairs(gpu, pairs, input.count, key_limit);
+    const auto sorted = sort_pairs(gpu, pairs, input.count, key_limit, spare);
+    int64_t* ranks =
+        reinterpret_cast<int64_t*>(sorted.keys == pairs.keys ? spare.keys : pairs.keys);
     launch_prefix_sums(gpu, PrefixSum<Firsts<Key>>{{sorted.keys}, input.count, ranks});
     return SortedIds{sorted.values, table_starts, ranks};
   };

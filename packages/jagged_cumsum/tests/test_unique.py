@@ -1,5 +1,6 @@
 from itertools import pairwise
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch import tensor
@@ -96,3 +97,18 @@ class TestUnique(SparseOp):
             case("hash_size_offsets[2] is 3, but", tables=(0, 1, 3)),
             case("offsets[2] is 3, but it must rise from 0 to len", offsets=(0, 1, 3)),
         ]
+
+
+@pytest.mark.large
+def test_more_than_2_31_ids(device):
+    """The second table's ids all lie past position 2^31."""
+    size = 2**31 + 3072
+    ids = torch.arange(1023, -1, -1, device=device).repeat(size // 1024)
+    lists = [0, 1024, 2048], [0, 1, 2], [0, size - 2048, size]
+    lengths, _, distinct, inverse = jagged_cumsum.jagged_unique_indices(
+        *(tensor(x, device=device) for x in lists), ids
+    )
+    assert lengths.tolist() == [1024, 1024]
+    assert distinct.tolist() == [*range(1024)] * 2
+    inverse[-2048:] -= 1024
+    assert not inverse.sub_(ids).any()

@@ -14,7 +14,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
-    config.addinivalue_line("markers", "large: needs up to 50 GB of memory; run with --large")
+    config.addinivalue_line("markers", "large: needs up to 70 GB of memory; run with --large")
     config.addinivalue_line("markers", "fbgemm: needs FBGEMM installed; run with --fbgemm")
     hypothesis.settings.register_profile(
         "oprack",
