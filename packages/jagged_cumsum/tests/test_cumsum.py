@@ -38,9 +38,6 @@ class Cumsum(AgainstFbgemm):
         sums = t_in.flatten().mul(4).round()
         return (sums.diff(prepend=sums.new_zeros(1)).view_as(t_in),)
 
-    def fbgemm_has_gradient(self, t_in):
-        return False
-
     def samples(self):
         shapes = {
             "lengths": ((100,), torch.int32),

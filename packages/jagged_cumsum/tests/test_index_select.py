@@ -125,12 +125,9 @@ class TestSelectByOffsets(Select):
         return by_offsets(*draw_selection(draw))
 
     def for_fbgemm(self, values, indices, input_offsets, output_offsets, total):
-        if len(indices) == 0:  # FBGEMM raises.
+        if len(indices) == 0 and total is None:  # FBGEMM raises, as in jagged_index_select.
             return None
         return fbgemm_rows(values), indices, input_offsets.long(), output_offsets.long(), total
-
-    def fbgemm_has_gradient(self, *arguments):
-        return False
 
     def reference(self, values, indices, input_offsets, output_offsets, total):
         return take_rows(values, segment_rows(torch.cat([tensor([0]), input_offsets]), indices))
@@ -196,9 +193,6 @@ class TestKeyed(Select):
         flat = random_values(values.shape[:1], fbgemm_rows(values).dtype)
         weights = None if weights is None else torch.randn(len(values))
         return flat, lengths, offsets, indices, batch_size, weights, total
-
-    def fbgemm_has_gradient(self, *arguments):
-        return False
 
     def fbgemm(self, values, lengths, offsets, indices, batch_size, weights, total):
         picks = keyed_picks(lengths.cpu(), indices.cpu(), batch_size).int().to(values.device)

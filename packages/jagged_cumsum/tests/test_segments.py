@@ -50,9 +50,6 @@ class TestSegmentSum(SparseOp):
             values = values.mul(4).round().diff(prepend=values.new_zeros(1))
         return batch_size, csr_seg, values
 
-    def fbgemm_has_gradient(self, *arguments):
-        return False
-
     def reference(self, batch_size, csr_seg, values):
         wide = values.double() if values.is_floating_point() else values.long()
         cuts = (csr_seg.long() * batch_size).tolist()

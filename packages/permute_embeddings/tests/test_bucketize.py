@@ -179,9 +179,6 @@ class TestBlockBucketize(SparseOp):
             keeps,
         )
 
-    def fbgemm_has_gradient(self, *arguments):
-        return False
-
     def bad_arguments(self):
         def case(message, lengths=(1, 1), ranks=2, **options):
             return BadInput(message, sharded(tensor(lengths), [3, 3], ranks, **options))
@@ -252,9 +249,6 @@ class TestBucketize(SparseOp):
     def for_fbgemm(self, lengths, indices, with_places, ranks, weights):
         weights = None if weights is None else torch.randn(len(indices))
         return lengths.to(indices.dtype), indices, with_places, ranks, weights
-
-    def fbgemm_has_gradient(self, *arguments):
-        return False
 
     def reference(self, lengths, indices, with_places, ranks, weights):
         options = (OPTIONS | {"weights": weights}).values()

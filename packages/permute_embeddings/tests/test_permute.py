@@ -110,8 +110,9 @@ class TestPermuteMultiEmbedding(AgainstFbgemm):
     def draw(self, draw):
         return planned(*draw_regrouping(draw))
 
-    def fbgemm_has_gradient(self, embs, permutes, *rest):
-        return self.differentiable and uses_every_column(embs, permutes)
+    def fbgemm_gradient_is_right(self, embs, permutes, *rest):
+        """It leaves the gradients of unused keys uninitialized."""
+        return uses_every_column(embs, permutes)
 
     def bad_arguments(self):
         (a, b), permutes, ins, outs, widths = planned(*named(3))
@@ -197,7 +198,7 @@ class TestRegroupKeyedTensor(AgainstFbgemm):
     def samples(self):
         return REGROUPINGS
 
-    def fbgemm_has_gradient(self, *arguments):
+    def fbgemm_gradient_is_right(self, *arguments):
         return uses_every_column(*planned(*arguments)[:2])
 
     def bad_arguments(self):
@@ -221,9 +222,6 @@ class TestRegroupArguments(AgainstFbgemm):
 
     def draw(self, draw):
         return torch.ones(2), *draw_regrouping(draw)[1:]
-
-    def fbgemm_has_gradient(self, *arguments):
-        return False
 
     def reference(self, embs, keys, lengths, groups):
         width = {

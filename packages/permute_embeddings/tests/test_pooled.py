@@ -56,9 +56,6 @@ class TestPermutePooled(SparseOp):
     def for_fbgemm(self, embs, *lists):
         return embs, *(each.long() for each in lists)
 
-    def fbgemm_has_gradient(self, *arguments):
-        return "auto_grad" in self.name
-
     def reference(self, embs, offsets, order, inverse_offsets, inverse):
         return take_rows(embs.T, segment_rows(offsets, order)).T
 

@@ -91,9 +91,9 @@ class TestPermute2d(SparseOp):
             total,
         )
 
-    def fbgemm_has_gradient(self, permute, lengths, *rest):
-        """It crashes unless each key is used once."""
-        return sorted(permute.tolist()) == list(range(len(lengths)))
+    def fbgemm_gradient_is_right(self, permute, lengths, *rest):
+        """The 2-D op's backward crashes unless each key is used once."""
+        return lengths.dim() == 1 or sorted(permute.tolist()) == list(range(len(lengths)))
 
     def reference(self, permute, lengths, values, weights, total):
         by_key = lengths.sum(1) if lengths.dim() == 2 else lengths
@@ -142,9 +142,6 @@ class TestPermuteFlat(TestPermute2d):
     def shaped(self, permute, lengths, values, *rest):
         return permute, lengths.flatten(), values, lengths.shape[1], *rest
 
-    def fbgemm_has_gradient(self, *arguments):
-        return False
-
     def reference(self, permute, lengths, values, stride, *rest):
         by_key = lengths.view(len(lengths) // stride if stride else 100, stride)
         new_lengths, *others = super().reference(permute, by_key, values, *rest)
@@ -160,9 +157,6 @@ class TestPermute1d(TestPermute2d):
 
     def shaped(self, permute, lengths, *rest):
         return permute, lengths.sum(1, dtype=lengths.dtype), *rest
-
-    def fbgemm_has_gradient(self, *arguments):
-        return False
 
 
 class TestInvert(SparseOp):
@@ -275,3 +269,13 @@ def test_more_than_2_31_elements(device):
     permute = tensor([2, 0, 1], device=device)
     _, permuted, _ = permute_2D_sparse_data(permute, lengths, values.flatten())
     assert torch.equal(permuted.view(3, -1), values.roll(1, 0))
+
+
+@pytest.mark.large
+def test_expands_and_inverts_more_than_2_31_elements(device):
+    size = 2**31 + 5000
+    lists = [1, 0], [0, 7, size], [0, size - 7, size]
+    permute = expand_into_jagged_permute(*(tensor(x, device=device) for x in lists), size)
+    places = [*range(0, size, 2**20 + 1), *range(2**31 - 9, size)]
+    assert permute[places].tolist() == [(i + 7) % size for i in places]
+    assert invert_permute(permute)[places].tolist() == [(i - 7) % size for i in places]

@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 import torch
 from hypothesis import strategies
+from torch import Tensor
 
 from .conformance import Arguments, Conformance
 from .tensors import tensors_in, to_device
@@ -25,22 +26,26 @@ class AgainstFbgemm(Conformance):
     def fbgemm(self, *arguments: Any) -> Any:
         return getattr(torch.ops.fbgemm, self.name)(*arguments)
 
-    def fbgemm_has_gradient(self, *arguments: Any) -> bool:
-        """Whether FBGEMM differentiates this call, and does so rightly."""
-        return bool(self.differentiable)
+    def fbgemm_gradient_is_right(self, *arguments: Any) -> bool:
+        """False where FBGEMM's backward meets a bug."""
+        return True
 
-    def results_and_gradients(self, op: Any, arguments: Arguments, device: str) -> list[Any]:
+    def results_and_gradients(
+        self, op: Any, arguments: Arguments, device: str
+    ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+        """A gradient is None where the op gives none."""
         moved = to_device(arguments, device)
-        if not self.fbgemm_has_gradient(*arguments):
-            return tensors_in(op(*moved))
+        if not self.differentiable or not self.fbgemm_gradient_is_right(*arguments):
+            return tensors_in(op(*moved)), []
         inputs = [tensor for tensor in tensors_in(self.with_grad(moved)) if tensor.requires_grad]
         results = tensors_in(op(*moved))
         if not (tracked := [result for result in results if result.requires_grad]):
-            return results
+            return results, [None] * len(inputs)
         # Small whole numbers add up exactly in any dtype and order.
         seeds = [torch.arange(t.numel()).remainder(7).sub(3).view(t.shape).to(t) for t in tracked]
-        return results + list(torch.autograd.grad(tracked, inputs, seeds))
+        return results, torch.autograd.grad(tracked, inputs, seeds, allow_unused=True)
 
+    @pytest.mark.filterwarnings("ignore:fbgemm.*an autograd kernel was not registered")
     @pytest.mark.fbgemm
     def test_matches_fbgemm(self, device: str) -> None:
         if device not in self.fbgemm_devices:
@@ -54,8 +59,11 @@ class AgainstFbgemm(Conformance):
             arguments = self.for_fbgemm(*self.draw(data.draw))
             if arguments is None:
                 hypothesis.reject()
-            theirs = self.results_and_gradients(self.fbgemm, arguments, device)
-            ours = self.results_and_gradients(self.op, arguments, device)
+            theirs, their_gradients = self.results_and_gradients(self.fbgemm, arguments, device)
+            ours, our_gradients = self.results_and_gradients(self.op, arguments, device)
             self.assert_close(ours, to_device(theirs, "cpu"))
+            for gradient, expected in zip(our_gradients, their_gradients, strict=True):
+                if expected is not None:
+                    self.assert_close(gradient, expected.cpu())
 
         check_one()
