@@ -360,16 +360,28 @@ class Conformance:
             with refused:
                 self.package.check_errors()
             self.assert_close(result, gpu_result)
-
             self.op(*bad)
             torch.cuda.synchronize()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):  # A capture leaves the record alone.
-                self.op(*bad)
             with refused:  # Any later call raises it.
                 self.op(*good)
-            for _ in range(2):
-                graph.replay()
-                with refused:
-                    self.package.check_errors()
+        self.check(plain, good)
+
+    @pytest.mark.gpu
+    def test_bad_contents_in_a_graph(self, bad_contents_case: BadInput, plain: Arguments) -> None:
+        message, arguments, _ = bad_contents_case
+        if self.waits(*arguments):
+            pytest.skip("the op waits, and so cannot be captured")
+        refused = pytest.raises(RuntimeError, match=re.escape(f"{self.name}: {message}"))
+        bad, good = to_device(arguments, "cuda"), to_device(plain, "cuda")
+        self.op(*bad)
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # A capture leaves the record alone.
+            self.op(*bad)
+        with refused:
+            self.op(*good)
+        for _ in range(2):
+            graph.replay()
+            with refused:
+                self.package.check_errors()
         self.check(plain, good)
