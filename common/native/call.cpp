@@ -56,6 +56,11 @@ std::string ErrorRecord::take() {
     const size_t at = message.find(std::string{'{', static_cast<char>('0' + i), '}'});
     if (at != std::string::npos) message.replace(at, 3, std::to_string(values[i]));
   }
+  if (const size_t at = message.find("{f}"); at != std::string::npos) {
+    char text[16];
+    std::snprintf(text, sizeof(text), "%g", std::bit_cast<float>(static_cast<int32_t>(values[0])));
+    message.replace(at, 3, text);
+  }
   muted_call = call;
   std::atomic_ref(state).store(kEmpty, std::memory_order_release);
   return message;

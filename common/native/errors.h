@@ -25,7 +25,8 @@ struct ErrorRecord {
 };
 
 // One kind of finding. `op` and `format` are host strings that a GPU only passes along; `format`
-// has "{0}", "{1}" and "{2}" where the reported values go.
+// has "{0}", "{1}" and "{2}" where the reported values go, or "{f}" for a first value that is the
+// bits of a float.
 struct ErrorSink {
   ErrorRecord* record = nullptr;  // Null drops all reports.
   const char* op = nullptr;

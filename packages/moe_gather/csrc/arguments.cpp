@@ -52,10 +52,11 @@ Fp8Results allocate_fp8(Call& call, int64_t rows, int64_t width,
   }
   const Tensor values = call.empty({rows, width}, ScalarType::Float8_e4m3fn);
   const Tensor scales = call.empty({rows}, ScalarType::Float);
-  return {values,
-          scales,
-          {static_cast<uint8_t*>(values.mutable_data_ptr()), scales.mutable_data_ptr<float>(),
-           width, static_cast<const float*>(limit), call.errors("scale_ub must be positive")}};
+  return {
+      values,
+      scales,
+      {static_cast<uint8_t*>(values.mutable_data_ptr()), scales.mutable_data_ptr<float>(), width,
+       static_cast<const float*>(limit), call.errors("scale_ub is {f}, but must be positive")}};
 }
 
 }  // namespace oprack

@@ -18,7 +18,7 @@ struct Fp8Rows {
   OPRACK_HOST_DEVICE float limit() const {
     if (amax_limit == nullptr) return __builtin_huge_valf();
     if (*amax_limit > 0) return *amax_limit;
-    bad_limit.report(0);
+    bad_limit.report(std::bit_cast<int32_t>(*amax_limit));
     return __builtin_huge_valf();
   }
   OPRACK_HOST_DEVICE static float multiplier(float amax, float limit) {

@@ -70,7 +70,9 @@ class TestGatherScaleQuant(Conformance):
             BadInput("token_indices[1] is 3", (x, t([0, 3, 2]), first, scores), middle_zeroed),
             BadInput("expert_indices[1] is -1", (x, first, t([0, -1, 0]), scores), middle_zeroed),
             BadInput(
-                "scale_ub must be positive", (x, first, first, scores, t([0.0])), quantized(x)
+                "scale_ub is 0, but must be positive",
+                (x, first, first, scores, t([0.0])),
+                quantized(x),
             ),
         ]
 
@@ -115,8 +117,8 @@ class TestSiluMulQuant(Conformance):
     def bad_contents(self):
         x = torch.ones(3, 8)
         return [
-            BadInput("scale_ub must be positive", (x, x, t([limit])), self.reference(x, x))
-            for limit in (-1.0, torch.nan)
+            BadInput(f"scale_ub is {limit}, but must", (x, x, t([limit])), self.reference(x, x))
+            for limit in (-1.5, torch.nan)
         ]
 
 
