@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -132,3 +133,36 @@ def test_compiles_without_graph_breaks(device, name):
     expected = step(ours, *inputs)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_near(step(ours, *inputs, compiled), expected, 0.01)
+
+
+class NormedUngatedExperts(torch.nn.Module):
+    """The other two kinds of experts that transformers describes, in one module."""
+
+    has_gate = has_bias = is_transposed = False
+    has_post_expert_norm = True
+    act_fn = staticmethod(torch.tanh)
+
+    def __init__(self):
+        super().__init__()
+        self.up_proj = torch.nn.Parameter(torch.randn(5, 24, 16) / 4)
+        self.down_proj = torch.nn.Parameter(torch.randn(5, 16, 24) / 4)
+        self.gains = torch.nn.Parameter(torch.randn(5, 16))
+
+    def _apply_post_expert_norm(self, rows, ids):
+        return torch.nn.functional.rms_norm(rows, (16,), eps=1e-6) * self.gains[ids]
+
+    def forward(self, x, ids, weights):
+        rows = self.act_fn(torch.einsum("td,tknd->tkn", x, self.up_proj[ids]))
+        rows = torch.einsum("tkn,tkdn->tkd", rows, self.down_proj[ids])
+        return (self._apply_post_expert_norm(rows, ids) * weights[..., None]).sum(1)
+
+
+def test_ungated_experts_with_a_norm(device):
+    experts, x = NormedUngatedExperts().to(device), torch.randn(20, 16, device=device)
+    weights, ids = torch.rand(20, 5, device=device).topk(2)
+    local = torch.rand_like(weights) < 0.7
+    exact = step(experts, x, ids, weights * local)
+    exact["weights"] *= local
+    ours = partial(transformers_backend.experts_forward, experts)
+    with poisoned_allocations():
+        assert_near(step(experts, x, ids.where(local, 5), weights, ours), exact, 1e-5)
