@@ -14,22 +14,23 @@ template <typename Unit, typename Origin>
 __global__ void __launch_bounds__(kThreads)
     copy_rows_kernel(CopyRows p, const __grid_constant__ Origin origin, GatherPlan plan,
                      unsigned row_blocks) {
+  constexpr int kUnits = Origin::kUnitsPerLane;
   const auto [piece, row_block] = plan.locate(blockIdx.x, row_blocks);
   const int64_t row = (row_block * kThreads + threadIdx.x) >> (__ffs(plan.lanes) - 1);
-  const int64_t first = piece * plan.lanes * kGatherVectors + (threadIdx.x & (plan.lanes - 1));
+  const int64_t first = piece * plan.lanes * kUnits + (threadIdx.x & (plan.lanes - 1));
   enter_kernel();
   if (row >= p.rows) return;
   const int64_t from = origin(row);
   if (from == kUnwrittenRow) return;
 
-  Unit units[kGatherVectors] = {};
+  Unit units[kUnits] = {};
 #pragma unroll
-  for (int v = 0; v < kGatherVectors; ++v) {
+  for (int v = 0; v < kUnits; ++v) {
     const int64_t at = first + v * plan.lanes;
     if (from >= 0 && at < p.source.width) units[v] = p.source.row<Unit>(from)[at];
   }
 #pragma unroll
-  for (int v = 0; v < kGatherVectors; ++v) {
+  for (int v = 0; v < kUnits; ++v) {
     const int64_t at = first + v * plan.lanes;
     if (at < p.source.width)
       __stcs(static_cast<Unit*>(p.out) + row * p.source.width + at, units[v]);
@@ -45,7 +46,8 @@ void launch_copy_rows(const Gpu& gpu, const CopyRows& p, const Origin& origin) {
     CopyRows in_units = p;
     in_units.source.width /= kBytes;
     in_units.source.stride /= kBytes;
-    const GatherPlan plan = plan_gather(p.rows, p.source.rows, in_units.source.width);
+    const GatherPlan plan =
+        plan_gather(p.rows, p.source.rows, in_units.source.width, Origin::kUnitsPerLane);
     const int64_t row_blocks = ceil_div(p.rows, kThreads / plan.lanes);
     launch(gpu, copy_rows_kernel<Bits<kBytes>, Origin>, row_blocks * plan.pieces_per_row, kThreads,
            in_units, origin, plan, row_blocks);

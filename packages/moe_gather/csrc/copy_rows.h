@@ -9,6 +9,7 @@ namespace oprack {
 inline constexpr int64_t kZeroRow = -1, kUnwrittenRow = -2;
 
 struct IndexOrigin {
+  static constexpr int kUnitsPerLane = 2;
   IndexView indices;
   int64_t limit;
   ErrorSink bad;
@@ -23,6 +24,7 @@ struct IndexOrigin {
 
 // Between (rank, expert) order and the chosen experts' (expert, rank) order.
 struct ShuffleOrigin {
+  static constexpr int kUnitsPerLane = 4;  // More, since each lane searches for its row.
   RankBlocks blocks;
   bool to_experts;
   bool zero_the_rest;

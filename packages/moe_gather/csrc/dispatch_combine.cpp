@@ -18,6 +18,7 @@ void check_pairs(const Call& call, const Tensor& pairs, const char* name) {
 TokenRows problem_of(Call& call, const Tensor& rows, const Weights& weights, const Tensor& values) {
   TokenRows p{
       .slots = {.each = rows.sizes().back(),
+                .count = rows.numel(),
                 .rows = call.indices(rows, "plan.rows"),
                 .row_count = rows.numel(),
                 .bad_row = call.errors("element {0} of plan.rows is {1}, but there are {2} rows")},

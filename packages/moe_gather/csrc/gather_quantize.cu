@@ -59,14 +59,34 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1)
   }
 }
 
+// The same for a run of 1, in half the registers.
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kMaxRowThreads)
+    gather_quantize_one_kernel(const __grid_constant__ GatherScale p,
+                               const __grid_constant__ Fp8Rows out) {
+  enter_kernel();
+  if (blockIdx.x >= p.routing.pairs.get()) return;
+  int64_t token, expert;
+  const bool good = p.routing.read(blockIdx.x, token, expert);
+  HeldRow<TokenSource<T, kWidth>> row;
+  row.load({p.x.row<T>(good ? token : 0)}, good ? p.x.width : 0);
+  const float score =
+      good ? load_float(p.scores.data, p.scores.offset(token, expert), p.scores.dtype) : 0;
+  const float limit = out.limit();
+  row.write(out, blockIdx.x, score, fabsf(score) * row.find_amax(), limit);
+}
+
 }  // namespace
 
 void launch_gather_quantize(const Gpu& gpu, const GatherScale& p, const int64_t* order, int run,
                             const Fp8Rows& out) {
   dispatch_float(p.dtype, [&]<typename T>() {
     dispatch_vector<T>(p.x.vectorizable<T>(), [&]<int kWidth>() {
-      launch(gpu, gather_quantize_kernel<T, kWidth>, ceil_div(p.routing.pairs.all, run),
-             plan_row_threads(p.x.width / kWidth), p, order, run, out);
+      const int threads = plan_row_threads(p.x.width / kWidth);
+      const int64_t blocks = ceil_div(p.routing.pairs.all, run);
+      if (run == 1)
+        return launch(gpu, gather_quantize_one_kernel<T, kWidth>, blocks, threads, p, out);
+      launch(gpu, gather_quantize_kernel<T, kWidth>, blocks, threads, p, order, run, out);
     });
   });
 }

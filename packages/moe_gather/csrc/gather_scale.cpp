@@ -1,10 +1,9 @@
 #include "gather_scale.h"
 
-#include <numeric>
-
 #include "arguments.h"
-#include "oprack/floats.h"
-#include "oprack/parallel.h"
+#include "grouping_call.h"
+#include "slot_scores.h"
+#include "token_rows.h"
 
 namespace oprack {
 namespace {
@@ -19,46 +18,6 @@ void gather_scale_cpu(const GatherScale& p, T* out) {
     const T* x = p.x.row<T>(token);
     T* row = out + pair * width;
     for (int64_t i = 0; i < width; ++i) row[i] = static_cast<float>(x[i]) * score;
-  });
-}
-
-template <typename T>
-void gather_scale_backward_cpu(const GatherScale& p, const GatherGradients& grad) {
-  const Routing& routing = p.routing;
-  const int64_t pairs = routing.pairs.get(), width = p.x.width;
-  // A counting sort by token; `starts` is shifted by one place as `order` is filled.
-  std::vector<int64_t> starts(routing.tokens + 2), order(pairs);
-  for (int64_t pair = 0, token, expert; pair < pairs; ++pair) {
-    if (!routing.read(pair, token, expert)) return;
-    ++starts[token + 2];
-  }
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for (int64_t pair = 0; pair < pairs; ++pair)
-    order[starts[routing.token_indices[pair] + 1]++] = pair;
-
-  parallel_ranges(routing.tokens, width + routing.experts, [&](int64_t begin, int64_t end) {
-    std::vector<float> x_sums, score_sums;
-    for (int64_t token = begin; token < end; ++token) {
-      x_sums.assign(width, 0);
-      score_sums.assign(routing.experts, 0);
-      const T* x = p.x.row<T>(token);
-      for (int64_t slot = starts[token]; slot < starts[token + 1]; ++slot) {
-        const int64_t expert = routing.expert_indices[order[slot]];
-        const float score =
-            load_float(p.scores.data, p.scores.offset(token, expert), p.scores.dtype);
-        const T* g = grad.out.row<T>(order[slot]);
-        float dot = 0;
-        for (int64_t i = 0; i < width; ++i) {
-          x_sums[i] += static_cast<float>(g[i]) * score;
-          dot += static_cast<float>(g[i]) * static_cast<float>(x[i]);
-        }
-        score_sums[expert] += dot;
-      }
-      std::ranges::copy(x_sums, static_cast<T*>(grad.x) + token * width);
-      for (int64_t e = 0; e < routing.experts; ++e) {
-        store_float(grad.scores, token * routing.experts + e, p.scores.dtype, score_sums[e]);
-      }
-    }
   });
 }
 
@@ -89,13 +48,44 @@ std::tuple<Tensor, Tensor> gather_scale_backward(const Tensor& grad_out, const T
              ShapeOf{grad_out}, ", unlike the output");
   const Tensor grad_x = call.empty(x.sizes(), x.scalar_type());
   const Tensor grad_scores = call.empty(scores.sizes(), scores.scalar_type());
-  const GatherGradients grad{call.matrix(grad_out), grad_x.mutable_data_ptr(),
-                             grad_scores.mutable_data_ptr()};
+  const Routing& routing = p.routing;
+  const int64_t pairs = routing.pairs.all;
+  const TokenOrder order =
+      group_by_token(call, {routing.token_indices, routing.pairs, routing.tokens});
+  int64_t* elements = call.scratch<int64_t>(2 * pairs);
+  float *weights = reinterpret_cast<float*>(elements + pairs), *dots = weights + pairs;
+  char* by_scores = static_cast<char*>(grad_scores.mutable_data_ptr());
+  const int64_t bytes = scores.numel() * scores.element_size();
+  const SlotScores look_up{p, order, elements, weights, by_scores, bytes};
+  call.run([&] { parallel_each(look_up.steps(), 8, look_up); },
+           [&](const auto& gpu) { launch_slot_scores(gpu, look_up); });
+
+  const TokenRows sums{.slots = {.starts = order.starts,
+                                 .count = pairs,
+                                 .rows = {order.rows, true},
+                                 .row_count = pairs,
+                                 .weights = weights},
+                       .token_count = routing.tokens,
+                       .width = p.x.width,
+                       .dtype = p.dtype,
+                       .element_bytes = static_cast<int>(x.element_size()),
+                       .tokens = p.x,
+                       .routed = call.matrix(grad_out),
+                       .out = grad_x.mutable_data_ptr(),
+                       .out_stride = p.x.width,
+                       .dots = dots};
+  const auto by_score = [&](const DotParts& parts) {
+    return ScoreGradient{order.starts, elements,      parts, Divisor(routing.experts),
+                         by_scores,    p.scores.dtype};
+  };
   call.run(
       [&] {
-        dispatch_float(p.dtype, [&]<typename T>() { gather_scale_backward_cpu<T>(p, grad); });
+        collect_cpu(sums);
+        parallel_each(pairs, 8, by_score({dots, 1}));
       },
-      [&](const auto& gpu) { launch_gather_scale_backward(gpu, p, grad); });
+      [&](const auto& gpu) {
+        launch_score_gradient(gpu, pairs, by_score(launch_collect_in_parts(gpu, sums)));
+      });
   return {grad_x, grad_scores};
 }
 

@@ -1,4 +1,4 @@
-// out[i] = x[t[i]] * scores[t[i], e[i]], and its gradients.
+// out[i] = x[t[i]] * scores[t[i], e[i]].
 #pragma once
 
 #include "oprack/gpu.h"
@@ -24,14 +24,7 @@ struct GatherScale {
   Routing routing;
 };
 
-// Each has the dtype of what it is the gradient of.
-struct GatherGradients {
-  Matrix out;
-  void* x;       // Contiguous.
-  void* scores;  // Contiguous.
-};
-
-// A row is cut into pieces of `lanes` x kGatherVectors vectors, each moved by `lanes` threads.
+// A row is cut into pieces of `lanes` x `per_lane` vectors, each moved by `lanes` threads.
 struct GatherPlan {
   int lanes;
   int64_t pieces_per_row;
@@ -48,17 +41,14 @@ struct GatherPlan {
   }
 };
 
-inline constexpr int kGatherVectors = 4;
-
 // When tokens are read several times, going piece by piece keeps their bytes in L2 meanwhile:
-// on Hopper 24% quicker at top-8, but 5% slower at top-1.
-inline GatherPlan plan_gather(int64_t pairs, int64_t tokens, int64_t vectors_per_row) {
-  const int lanes = power_of_two_within(ceil_div(vectors_per_row, kGatherVectors), 1, kWarp);
-  return {lanes, ceil_div(vectors_per_row, lanes * kGatherVectors), pairs > tokens};
+// on Hopper 28% quicker at top-8, but 5% slower at top-1.
+inline GatherPlan plan_gather(int64_t pairs, int64_t tokens, int64_t vectors_per_row,
+                              int per_lane) {
+  const int lanes = power_of_two_within(ceil_div(vectors_per_row, per_lane), 1, kWarp);
+  return {lanes, ceil_div(vectors_per_row, lanes * per_lane), pairs > tokens};
 }
 
 void launch_gather_scale(const Gpu& gpu, const GatherScale& problem, void* out);
-void launch_gather_scale_backward(const Gpu& gpu, const GatherScale& problem,
-                                  const GatherGradients& grad);
 
 }  // namespace oprack

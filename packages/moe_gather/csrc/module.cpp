@@ -11,12 +11,12 @@ PYBIND11_MODULE(_native, m) {
   oprack::bind_build_facts(m);
   m.def(
       "plan_gather",
-      [](int64_t pairs, int64_t tokens, int64_t vectors_per_row) {
-        const auto plan = oprack::plan_gather(pairs, tokens, vectors_per_row);
+      [](int64_t pairs, int64_t tokens, int64_t vectors_per_row, int per_lane) {
+        const auto plan = oprack::plan_gather(pairs, tokens, vectors_per_row, per_lane);
         return py::dict("lanes"_a = plan.lanes, "pieces_per_row"_a = plan.pieces_per_row,
                         "piece_major"_a = plan.piece_major);
       },
-      "pairs"_a, "tokens"_a, "vectors_per_row"_a);
+      "pairs"_a, "tokens"_a, "vectors_per_row"_a, "per_lane"_a = 4);
   m.def(
       "plan_pieces",
       [](int64_t vectors_per_row) {
@@ -28,7 +28,8 @@ PYBIND11_MODULE(_native, m) {
       "plan_grouping",
       [](int64_t pairs, int64_t keys, int sm_count) {
         const auto plan = oprack::plan_grouping(pairs, keys, sm_count);
-        return py::dict("blocks"_a = plan.blocks, "keys_per_block"_a = plan.keys_per_block);
+        return py::dict("chunks"_a = plan.chunks, "key_ranges"_a = plan.key_ranges,
+                        "keys_per_range"_a = plan.keys_per_range);
       },
       "pairs"_a, "keys"_a, "sm_count"_a);
   m.def("plan_row_threads", &oprack::plan_row_threads, "vectors_per_row"_a);

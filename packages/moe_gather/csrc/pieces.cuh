@@ -53,13 +53,19 @@ class Lane {
     return values;
   }
 
-  // nvcc 13.0 splits a plain store of computed values into four; it cannot split the intrinsic.
-  __device__ __forceinline__ void store(const Piece<T, kWidth>& values, T* to) const {
-    using Raw = typename Vector<T, kWidth>::Raw;
+  __device__ __forceinline__ void prefetch(const T* from) const {
 #pragma unroll
     for (int v = 0; v < kPieceVectors; ++v) {
-      Raw* place = reinterpret_cast<Raw*>(to + first_ + v * step_);
-      if (v * step_ < left_) __stwb(place, values.vectors[v].raw);
+      if (v * step_ < left_)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + first_ + v * step_));
+    }
+  }
+
+  // nvcc 13.0 splits a plain store of computed values into four; it cannot split a streaming one.
+  __device__ __forceinline__ void store(const Piece<T, kWidth>& values, T* to) const {
+#pragma unroll
+    for (int v = 0; v < kPieceVectors; ++v) {
+      if (v * step_ < left_) values.vectors[v].store_streaming(to + first_ + v * step_);
     }
   }
 

@@ -7,7 +7,7 @@
 namespace oprack {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 1024;
 using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 struct BlockTeam {
@@ -22,14 +22,15 @@ struct BlockTeam {
   template <typename Value>
   __device__ void prefix_sums(int64_t count, int64_t* sums, const Value& value) const {
     int64_t carry = 0;
-    for (int64_t first = 0; first <= count; first += kThreads) {
+    for (int64_t first = 0; first < count; first += kThreads) {
       const int64_t i = first + threadIdx.x;
       int64_t before, total;
       Scan(storage).ExclusiveSum(i < count ? value(i) : int64_t{0}, before, total);
-      if (i <= count) sums[i] = carry + before;
+      if (i < count) sums[i] = carry + before;
       carry += total;
       __syncthreads();
     }
+    each(1, [&](int64_t) { sums[count] = carry; });
   }
 };
 

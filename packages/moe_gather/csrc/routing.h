@@ -1,6 +1,7 @@
 // The routed (token, expert) pairs of an MoE layer, read with bounds checks.
 #pragma once
 
+#include "sparse/arithmetic.h"
 #include "valid_count.h"
 
 namespace oprack {
@@ -13,8 +14,8 @@ struct Routing {
 
   // Reads a pair; if it is out of range, reports that and returns false.
   OPRACK_HOST_DEVICE bool read(int64_t pair, int64_t& token, int64_t& expert) const {
-    token = token_indices[pair];
-    expert = expert_indices[pair];
+    token = fetch(token_indices, pair);
+    expert = fetch(expert_indices, pair);
     if (in_range(token, tokens) && in_range(expert, experts)) return true;
     if (in_range(token, tokens)) {
       bad_expert.report(pair, expert, experts);

@@ -46,20 +46,19 @@ Range addresses(const Matrix& matrix, int element_bytes) {
 }
 
 // Sums the rows of `in` into `out`, which has adjacent columns.
-void sum_rows(Call& call, const Tensor& out, const Tensor& in, const TokenOrder& order,
-              bool accumulate) {
+void sum_rows(Call& call, const Tensor& out, const Tensor& in, const Keys& keys,
+              const RankPadding& padding, bool accumulate) {
   const Matrix source = call.matrix(in);
-  TokenRows p{
-      .slots = {.starts = order.starts, .rows = {order.rows, true}, .row_count = source.rows},
-      .token_count = out.size(0),
-      .width = out.size(1),
-      .dtype = to_dtype(out.scalar_type()),
-      .element_bytes = static_cast<int>(out.element_size()),
-      .tokens = {out.const_data_ptr(), out.size(0), out.size(1), out.stride(0)},
-      .routed = source,
-      .out = out.mutable_data_ptr(),
-      .out_stride = out.stride(0),
-      .accumulate = accumulate};
+  TokenRows p{.slots = {.count = keys.pairs.all, .row_count = source.rows},
+              .token_count = out.size(0),
+              .width = out.size(1),
+              .dtype = to_dtype(out.scalar_type()),
+              .element_bytes = static_cast<int>(out.element_size()),
+              .tokens = {out.const_data_ptr(), out.size(0), out.size(1), out.stride(0)},
+              .routed = source,
+              .out = out.mutable_data_ptr(),
+              .out_stride = out.stride(0),
+              .accumulate = accumulate};
   const Range read = addresses(p.routed, p.element_bytes);
   const Range written = addresses(p.tokens, p.element_bytes);
   if (read.begin < written.end && written.begin < read.end) {
@@ -67,17 +66,25 @@ void sum_rows(Call& call, const Tensor& out, const Tensor& in, const TokenOrder&
     call.copy(copy, in);
     p.routed = call.matrix(copy);
   }
-  call.run([&] { collect_cpu(p); }, [&](const auto& gpu) { launch_collect(gpu, p); });
+  const bool search = call.on_gpu() && few_enough_to_search(p.slots.count, p.token_count);
+  if (!search) {
+    const TokenOrder order = group_by_token(call, keys, padding);
+    p.slots.starts = order.starts;
+    p.slots.rows = {order.rows, true};
+  }
+  call.run([&] { collect_cpu(p); },
+           [&](const auto& gpu) {
+             search ? launch_searching_collect(gpu, p, keys, padding) : launch_collect(gpu, p);
+           });
 }
 
 void add_rows(Call& call, const Names& names, const Tensor& out, const Tensor& in, const Keys& keys,
               const RankPadding& padding = {}) {
   call.check(!overlaps_itself(out), names.out, " has strides [", out.stride(0), ", ", out.stride(1),
              "], so its elements may share memory; clone it first");
-  const TokenOrder order = group_by_token(call, keys, padding);
-  if (out.size(1) <= 1 || out.stride(1) == 1) return sum_rows(call, out, in, order, true);
+  if (out.size(1) <= 1 || out.stride(1) == 1) return sum_rows(call, out, in, keys, padding, true);
   const Tensor adjacent = call.contiguous(out);
-  sum_rows(call, adjacent, in, order, true);
+  sum_rows(call, adjacent, in, keys, padding, true);
   call.copy(out, adjacent);
 }
 
@@ -116,7 +123,7 @@ Tensor gather_backward(const Tensor& grad_out, const Tensor& index, int64_t rows
   const Tensor out = call.empty_rows(rows, grad_out);
   const Names names{"the gradient", "grad_out", "Index", kFirstDimNames.bad_index};
   const Keys keys = checked_keys(call, names, out, grad_out, index, 2);
-  sum_rows(call, out, grad_out, group_by_token(call, keys), false);
+  sum_rows(call, out, grad_out, keys, {}, false);
   return out;
 }
 

@@ -7,15 +7,14 @@ namespace {
 
 // Calls `body(slot, row, values)` for each slot in order, with the loads of several in flight.
 // `values` is this lane's share of the routed row if `kRead` and the slot is live, else zeros.
-template <bool kRead, typename T, int kWidth, typename Body>
+template <int kAhead, bool kRead, typename T, int kWidth, typename Body>
 __device__ __forceinline__ void visit_slots(const TokenRows& p, const Lane<T, kWidth>& lane,
-                                            Range slots, const Body& body) {
-  constexpr int kAhead = 4;
+                                            IndexView slot_rows, Range slots, const Body& body) {
   for (int64_t first = slots.begin; first < slots.end; first += kAhead) {
     const int count = clamp(slots.end - first, 1, kAhead);
     int64_t rows[kAhead];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) rows[i] = fetch(p.slots.rows, first + min(i, count - 1));
+    for (int i = 0; i < kAhead; ++i) rows[i] = fetch(slot_rows, first + min(i, count - 1));
     Piece<T, kWidth> values[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
@@ -29,30 +28,27 @@ __device__ __forceinline__ void visit_slots(const TokenRows& p, const Lane<T, kW
   }
 }
 
-// Each piece of a row adds one part to its slot's dot product.
-struct DotParts {
-  float* parts;
-  int64_t pieces;
+template <typename T, int kWidth>
+__device__ __forceinline__ void post_dot(const DotParts& dots, const Cut& cut, int64_t piece,
+                                         int64_t slot, bool live, const Piece<T, kWidth>& a,
+                                         const Piece<T, kWidth>& b) {
+  float dot = 0;
+#pragma unroll
+  for (int v = 0; v < kPieceVectors; ++v) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) dot += a.at(v, i) * b.at(v, i);
+  }
+  dot = cut.lanes == kWarp ? sum_lanes(dot, kWarp) : sum_lanes(dot, cut.lanes);
+  if ((threadIdx.x & (cut.lanes - 1)) == 0) dots.parts[slot * dots.pieces + piece] = live ? dot : 0;
+}
+
+struct WriteDot {
+  DotParts parts;
   void* dots;
   DType dtype;
 
-  template <typename T, int kWidth>
-  __device__ __forceinline__ void post(const Cut& cut, int64_t piece, int64_t slot, bool live,
-                                       const Piece<T, kWidth>& a, const Piece<T, kWidth>& b) const {
-    float dot = 0;
-#pragma unroll
-    for (int v = 0; v < kPieceVectors; ++v) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) dot += a.at(v, i) * b.at(v, i);
-    }
-    dot = sum_lanes(dot, cut.lanes);
-    if ((threadIdx.x & (cut.lanes - 1)) == 0) parts[slot * pieces + piece] = live ? dot : 0;
-  }
-
   __device__ void operator()(int64_t slot) const {
-    float sum = 0;
-    for (int64_t piece = 0; piece < pieces; ++piece) sum += parts[slot * pieces + piece];
-    store_float(dots, slot, dtype, sum);
+    store_float(dots, slot, dtype, parts.sum(slot));
   }
 };
 
@@ -65,10 +61,10 @@ __global__ void __launch_bounds__(kPieceThreads)
   if (lane.row >= p.token_count) return;
   const Values token = lane.load(p.tokens.row<T>(lane.row));
   T* out = static_cast<T*>(p.out);
-  visit_slots<kDots>(
-      p, lane, p.slots.of(lane.row), [&](int64_t slot, int64_t row, const Values& y) {
+  visit_slots<kDots ? 2 : 4, kDots>(
+      p, lane, p.slots.rows, p.slots.of(lane.row), [&](int64_t slot, int64_t row, const Values& y) {
         const bool live = p.slots.live(row);
-        if constexpr (kDots) dots.post(cut, lane.piece, slot, live, token, y);
+        if constexpr (kDots) post_dot(dots, cut, lane.piece, slot, live, token, y);
         if (!live) {
           if (p.slots.skipped(slot, row)) lane.store({}, out + ~row * p.out_stride);
         } else if constexpr (kWeighted) {
@@ -81,20 +77,16 @@ __global__ void __launch_bounds__(kPieceThreads)
       });
 }
 
-template <typename T, int kWidth, bool kDots>
-__global__ void __launch_bounds__(kPieceThreads)
-    collect_kernel(const __grid_constant__ TokenRows p, Cut cut, DotParts dots) {
+// `token` is this lane's share of its token if `kDots` or `p.accumulate`, else zeros.
+template <bool kDots, int kAhead, typename T, int kWidth>
+__device__ __forceinline__ void collect(const TokenRows& p, const Cut& cut, const DotParts& dots,
+                                        const Lane<T, kWidth>& lane, const Piece<T, kWidth>& token,
+                                        IndexView slot_rows, Range slots) {
   using Values = Piece<T, kWidth>;
-  const Lane<T, kWidth> lane(cut, p.width);
-  enter_kernel();
-  if (lane.row >= p.token_count) return;
-  const Range slots = p.slots.of(lane.row);
-  if (p.accumulate && slots.size() == 0) return;
-  const Values token = lane.load(p.tokens.row<T>(lane.row), kDots || p.accumulate);
   Accumulator<T> sums[kPieceVectors][kWidth] = {};
-  visit_slots<true>(p, lane, slots, [&](int64_t slot, int64_t row, const Values& y) {
+  const auto add = [&](int64_t slot, int64_t row, const Values& y) {
     const bool live = p.slots.live(row);
-    if constexpr (kDots) dots.post(cut, lane.piece, slot, live, token, y);
+    if constexpr (kDots) post_dot(dots, cut, lane.piece, slot, live, token, y);
     if (!live) return static_cast<void>(p.slots.skipped(slot, row));
     const float weight = p.slots.weight(slot);
 #pragma unroll
@@ -102,9 +94,70 @@ __global__ void __launch_bounds__(kPieceThreads)
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) sums[v][i] += y.at(v, i) * weight;
     }
-  });
+  };
+  visit_slots<kAhead, true>(p, lane, slot_rows, slots, add);
   const auto total = [&](int v, int i) { return kDots ? sums[v][i] : token.at(v, i) + sums[v][i]; };
   lane.store(Values::from(total), static_cast<T*>(p.out) + lane.row * p.out_stride);
+}
+
+template <typename T, int kWidth, bool kDots, int kAhead>
+__global__ void __launch_bounds__(kPieceThreads)
+    collect_kernel(const __grid_constant__ TokenRows p, Cut cut, DotParts dots) {
+  const Lane<T, kWidth> lane(cut, p.width);
+  enter_kernel();
+  if (lane.row >= p.token_count) return;
+  const Range slots = p.slots.of(lane.row);
+  if (p.accumulate && slots.size() == 0) return;
+  const auto token = lane.load(p.tokens.row<T>(lane.row), kDots || p.accumulate);
+  if constexpr (kDots) {
+    // No registers are left to load ahead, so ask L2 for the first rows. Eight are slower than
+    // four.
+    for (int64_t slot = slots.begin; slot < min(slots.end, slots.begin + 4); ++slot) {
+      const int64_t row = fetch(p.slots.rows, slot);
+      if (p.slots.live(row)) lane.prefetch(p.routed.row<T>(row));
+    }
+  }
+  collect<kDots, kAhead>(p, cut, dots, lane, token, p.slots.rows, slots);
+}
+
+// A piece has a whole warp here.
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kPieceThreads)
+    searching_collect_kernel(const __grid_constant__ TokenRows p, Cut cut,
+                             const __grid_constant__ Keys tokens, RankPadding padding) {
+  constexpr int kAhead = 4;
+  __shared__ int64_t found_by_warp[kPieceThreads / kWarp][kFewPairs];
+  int64_t* found = found_by_warp[threadIdx.x / kWarp];
+  const int place = threadIdx.x % kWarp;
+  const Lane<T, kWidth> lane(cut, p.width);
+  enter_kernel();
+  if (lane.row >= p.token_count) return;
+  const auto token = lane.load(p.tokens.row<T>(lane.row), p.accumulate);
+  const int pairs = tokens.pairs.get();
+  int count = 0;
+  for (int first = 0; first < pairs; first += kAhead * kWarp) {
+    int64_t owners[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      owners[i] = fetch(tokens.values, min(first + i * kWarp + place, pairs - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const int pair = first + i * kWarp + place;
+      const bool mine = pair < pairs && owners[i] == lane.row;
+      const unsigned finders = __ballot_sync(~0u, mine);
+      if (mine) found[count + __popc(finders & ((1u << place) - 1))] = padding.row_of(pair);
+      count += __popc(finders);
+    }
+  }
+  __syncwarp();
+  if (count > 0 || !p.accumulate) {
+    collect<false, kAhead>(p, cut, {}, lane, token, {found, true}, {0, count});
+  }
+  if (lane.piece > 0) return;
+  for (int pair = lane.row * kWarp + place; pair < pairs; pair += p.token_count * kWarp) {
+    tokens.check(pair, tokens.values[pair]);
+  }
 }
 
 // The most bytes that one access may move.
@@ -115,14 +168,18 @@ int access_bytes(const TokenRows& p) {
 }
 
 template <typename Kernel>
-void launch_move(const Gpu& gpu, Kernel kernel, const TokenRows& p, int64_t vectors_per_row) {
+DotParts launch_move(const Gpu& gpu, Kernel kernel, const TokenRows& p, int64_t vectors_per_row) {
   const Cut cut(vectors_per_row);
-  const int64_t slots = p.dots == nullptr ? 0 : p.token_count * p.slots.each;
+  const int64_t slots = p.dots == nullptr ? 0 : p.slots.count;
   const int64_t pieces = cut.pieces.value;
-  const DotParts dots{slots > 0 ? gpu.allocate<float>(slots * pieces) : nullptr, pieces, p.dots,
-                      p.slots.weight_dtype};
-  launch(gpu, kernel, cut.blocks(p.token_count), kPieceThreads, p, cut, dots);
-  launch_each(gpu, slots, dots);
+  const DotParts parts{slots > 0 ? gpu.allocate<float>(slots * pieces) : nullptr, pieces};
+  launch(gpu, kernel, cut.blocks(p.token_count), kPieceThreads, p, cut, parts);
+  return parts;
+}
+
+void launch_dots(const Gpu& gpu, const TokenRows& p, const DotParts& parts) {
+  if (p.dots != nullptr)
+    launch_each(gpu, p.slots.count, WriteDot{parts, p.dots, p.slots.weight_dtype});
 }
 
 // Copies whatever the rows hold, in the widest units that fit.
@@ -135,6 +192,14 @@ void launch_plain_spread(const Gpu& gpu, TokenRows p) {
   });
 }
 
+template <typename Body>
+void dispatch_collect(const TokenRows& p, const Body& body) {
+  dispatch_float_or_double(p.dtype, [&]<typename T>() {
+    dispatch_vector<T>(access_bytes(p) == kVectorBytes,
+                       [&]<int kWidth>() { body.template operator()<T, kWidth>(); });
+  });
+}
+
 }  // namespace
 
 void launch_spread(const Gpu& gpu, const TokenRows& p) {
@@ -143,19 +208,34 @@ void launch_spread(const Gpu& gpu, const TokenRows& p) {
     dispatch_vector<T>(access_bytes(p) == kVectorBytes, [&]<int kWidth>() {
       const auto kernel = p.dots == nullptr ? spread_kernel<T, kWidth, true, false>
                                             : spread_kernel<T, kWidth, true, true>;
-      launch_move(gpu, kernel, p, p.width / kWidth);
+      launch_dots(gpu, p, launch_move(gpu, kernel, p, p.width / kWidth));
     });
   });
 }
 
+DotParts launch_collect_in_parts(const Gpu& gpu, const TokenRows& p) {
+  DotParts parts;
+  dispatch_collect(p, [&]<typename T, int kWidth>() {
+    constexpr bool kTakesWeights = !std::is_same_v<T, double>;
+    // Loading several slots ahead takes registers, which pays only for plain sums of several.
+    const auto kernel = p.dots != nullptr ? collect_kernel<T, kWidth, kTakesWeights, 1>
+                        : p.slots.count < 3 * p.token_count ? collect_kernel<T, kWidth, false, 1>
+                                                            : collect_kernel<T, kWidth, false, 4>;
+    parts = launch_move(gpu, kernel, p, p.width / kWidth);
+  });
+  return parts;
+}
+
 void launch_collect(const Gpu& gpu, const TokenRows& p) {
-  dispatch_float_or_double(p.dtype, [&]<typename T>() {
-    dispatch_vector<T>(access_bytes(p) == kVectorBytes, [&]<int kWidth>() {
-      constexpr bool kTakesWeights = !std::is_same_v<T, double>;
-      const auto kernel = p.dots == nullptr ? collect_kernel<T, kWidth, false>
-                                            : collect_kernel<T, kWidth, kTakesWeights>;
-      launch_move(gpu, kernel, p, p.width / kWidth);
-    });
+  launch_dots(gpu, p, launch_collect_in_parts(gpu, p));
+}
+
+void launch_searching_collect(const Gpu& gpu, const TokenRows& p, const Keys& tokens,
+                              const RankPadding& padding) {
+  dispatch_collect(p, [&]<typename T, int kWidth>() {
+    const Cut cut(std::max<int64_t>(p.width / kWidth, kWarp * kPieceVectors));
+    launch(gpu, searching_collect_kernel<T, kWidth>, cut.blocks(p.token_count), kPieceThreads, p,
+           cut, tokens, padding);
   });
 }
 

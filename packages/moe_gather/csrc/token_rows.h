@@ -2,15 +2,16 @@
 // and its sum needs no atomics. `spread` and `collect` are each other's gradient.
 #pragma once
 
+#include "grouping.h"
 #include "oprack/floats.h"
-#include "oprack/gpu.h"
+#include "orders.h"
 
 namespace oprack {
 
 // Each token has a range of slots, and each slot a row and a weight.
 struct Slots {
   const uint32_t* starts = nullptr;  // If null, every token has `each` slots.
-  int64_t each = 0;
+  int64_t each = 0, count = 0;
   IndexView rows;  // A skipped slot holds the complement of its row.
   int64_t row_count = 0;
   const void* weights = nullptr;  // If null, all are 1.
@@ -43,9 +44,20 @@ struct TokenRows {
   void* out;
   int64_t out_stride;
   bool accumulate = false;  // Add to `tokens`, which is also `out`; only for `collect`.
-  // If not null, it gets the dot product of each slot's token and row, in the weights' dtype. Only
-  // for slots without `starts`.
+  // If not null, it gets the dot product of each slot's token and row, in the weights' dtype.
   void* dots = nullptr;
+};
+
+// Each piece of a row adds one part to its slot's dot product.
+struct DotParts {
+  float* parts;
+  int64_t pieces;
+
+  OPRACK_HOST_DEVICE float sum(int64_t slot) const {
+    float total = 0;
+    for (int64_t piece = 0; piece < pieces; ++piece) total += parts[slot * pieces + piece];
+    return total;
+  }
 };
 
 // out[row] = weight * tokens[token], or zeros for a skipped slot. Without weights, any dtype.
@@ -55,5 +67,16 @@ void spread_cpu(const TokenRows& problem);
 // out[token] = the sum of weight * routed[row], in the order of the slots, rounded once.
 void launch_collect(const Gpu& gpu, const TokenRows& problem);
 void collect_cpu(const TokenRows& problem);
+// Leaves the dot products to the caller to add up, in place of writing `dots`. That saves a launch.
+DotParts launch_collect_in_parts(const Gpu& gpu, const TokenRows& problem);
+
+// With this few pairs, each token finds its own sooner than a launch could group them.
+inline constexpr int kFewPairs = 512;
+inline bool few_enough_to_search(int64_t pairs, int64_t tokens) {
+  return tokens > 0 && std::max(pairs, tokens) <= kFewPairs;
+}
+// A `collect` whose slots are the pairs that `tokens` gives to each token.
+void launch_searching_collect(const Gpu& gpu, const TokenRows& problem, const Keys& tokens,
+                              const RankPadding& padding);
 
 }  // namespace oprack

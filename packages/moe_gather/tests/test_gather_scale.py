@@ -26,6 +26,7 @@ class TestGatherScale(Conformance):
             "half-with-fp32-scores": lambda: routed(7, 1032, 3, 7, torch.float16, torch.float32),
             "odd-width": lambda: routed(50, 333, 5, 70, torch.bfloat16, index=torch.int64),
             "one-column": lambda: routed(300, 1, 2, 20_000),
+            "many-chunks": lambda: routed(2000, 8, 7, 9000, torch.bfloat16),
             "no-pairs": lambda: routed(5, 8, 2, 0),
             "no-tokens": lambda: routed(0, 8, 2, 0),
             "no-columns": lambda: routed(5, 0, 2, 6),
@@ -90,6 +91,20 @@ def test_pairs_past_the_valid_count_are_skipped(device, valid):
         torch.autograd.grad(out, inputs, grad), torch.autograd.grad(expected, inputs, grad[:valid])
     )
     moe_gather.check_errors()
+
+
+@pytest.mark.gpu
+def test_bad_pairs_add_nothing_to_the_gradients():
+    x, tokens, experts, scores = to_device(routed(5, 40, 3, 12), "cuda")
+    inputs, grad = (x.requires_grad_(), scores.requires_grad_()), torch.randn(12, 40, device="cuda")
+    good = reference(x, tokens[2:], experts[2:], scores)
+    tokens, experts = tokens.clone(), experts.clone()
+    tokens[0], experts[1], grad[:2] = 5, -1, torch.nan
+    with torch.no_grad():
+        actual = torch.ops.oprack._gather_scale_backward(grad, x, tokens, experts, scores, None)
+    with pytest.raises(RuntimeError, match=r"_indices.*outside"):
+        moe_gather.check_errors()
+    torch.testing.assert_close(actual, torch.autograd.grad(good, inputs, grad[2:]))
 
 
 def test_negative_valid_count_is_an_error(device):

@@ -11,6 +11,7 @@ def test_gather():
         "pieces_per_row": 2,
         "piece_major": True,
     }
+    assert _native.plan_gather(512, 64, 129, per_lane=2)["pieces_per_row"] == 3
 
 
 def test_pieces():
@@ -19,15 +20,20 @@ def test_pieces():
     assert _native.plan_pieces(360) == {"lanes": 32, "pieces_per_row": 6}
 
 
-@hypothesis.given(st.integers(0, 2**18), st.integers(0, 2**16), st.integers(1, 200))
-def test_one_launch_covers_every_key_and_the_skipped_pairs(pairs, keys, sm_count):
+@hypothesis.given(st.integers(0, 2**23), st.integers(0, 2**16), st.integers(1, 200))
+def test_grouping_covers_every_key_and_the_skipped_pairs(pairs, keys, sm_count):
     plan = _native.plan_grouping(pairs, keys, sm_count)
-    blocks, each = plan["blocks"], plan["keys_per_block"]
-    if pairs > 2**17 or keys >= 256 * sm_count:
-        assert blocks == 0
-    else:
-        assert (blocks - 1) * each < keys + 1 <= blocks * each
-        assert blocks <= sm_count and each <= 256
+    chunks, ranges, each = plan["chunks"], plan["key_ranges"], plan["keys_per_range"]
+    if pairs > 2**22 or keys >= 256 * sm_count:
+        assert chunks == 0
+    elif chunks > 0 or pairs <= 2**17:
+        assert (ranges - 1) * each < keys + 1 <= ranges * each
+        assert 0 < chunks * ranges <= sm_count and chunks <= 32 and each <= 256
+
+
+def test_only_many_pairs_are_grouped_in_chunks():
+    shapes = [(8192, 128), (65536, 128), (32768, 8192), (2**18, 20_000)]
+    assert [_native.plan_grouping(*shape, 132)["chunks"] for shape in shapes] == [1, 32, 4, 0]
 
 
 def test_row_threads():

@@ -35,8 +35,11 @@ SAMPLES = {
     "odd-width": lambda: scatter(50, 333, 70, torch.bfloat16),
     "one-hot-token": lambda: scatter(40, 8, 3000, among=1),
     "many-blocks": lambda: scatter(17_000, 4, 9000),
-    "too-many-tokens-for-one-launch": lambda: scatter(40_000, 1, 500),
-    "too-many-pairs-for-one-launch": lambda: scatter(3000, 2, 140_000),
+    "most-pairs-to-search": lambda: scatter(3, 520, 512, torch.bfloat16),
+    "wide-and-grouped": lambda: scatter(130, 1032, 513, torch.bfloat16),
+    "many-chunks": lambda: scatter(3000, 2, 140_000),
+    "too-many-tokens-to-count": lambda: scatter(40_000, 1, 500),
+    "too-many-pairs-to-count": lambda: scatter(17_000, 2, 140_000),
     "no-pairs": lambda: scatter(5, 8, 0),
     "no-tokens": lambda: scatter(0, 8, 0),
     "no-columns": lambda: scatter(5, 0, 6),
@@ -52,7 +55,7 @@ class Scatter(Conformance):
 
     def draw(self, draw):
         width = draw(st.integers(1, 70) | st.integers(1, 200).map(lambda n: 8 * n))
-        tokens, pairs = draw(st.integers(1, 40) | st.just(300)), draw(st.integers(0, 300))
+        tokens, pairs = draw(st.integers(1, 40) | st.just(300)), draw(st.integers(0, 900))
         return scatter(tokens, width, pairs, *(draw(st.sampled_from(c)) for c in (FLOATS, INDICES)))
 
     def bad_indices(self, name):
@@ -74,6 +77,7 @@ class TestScatterAddDenseTokens(Scatter):
         return {
             "valid-count": lambda: with_garbage_from(13, *scatter(9, 24, 20)),
             **SAMPLES,
+            "valid-count-of-chunks": lambda: with_garbage_from(7001, *scatter(900, 1, 20_000)),
             "valid-count-of-many": lambda: with_garbage_from(99, *scatter(40_000, 1, 500)),
             "none-valid": lambda: with_garbage_from(0, *scatter(9, 8, 5)),
         }
@@ -136,7 +140,7 @@ class TestScatterAddPaddedTokens(Scatter):
             "bfloat": lambda: padded(8, [2] * 32, 16, 2880, dtype=torch.bfloat16),
             "one-rank": lambda: padded(1, [3, 4], 5, 7),
             "1024-experts": lambda: padded(16, [1, 2] * 512, 700, 4),
-            "too-many-tokens-for-one-launch": lambda: padded(3, [9, 8, 7], 40_000, 1, spare=2),
+            "too-many-tokens-to-count": lambda: padded(3, [9, 8, 7], 40_000, 1, spare=2),
             "no-pairs": lambda: padded(2, [0, 0], 5, 8),
             "no-experts": lambda: padded(2, [], 5, 8, spare=2),
         }
@@ -177,6 +181,19 @@ class TestScatterAddPaddedTokens(Scatter):
                 ("token_indices[2] is 2, outside [0, 2)", [2, 1], [1, 1, 2], [0, 2]),
             ]
         ]
+
+
+@pytest.mark.parametrize("bad", [-1, 2**32 + 1])
+@pytest.mark.parametrize(("tokens", "pairs"), [(2, 500), (600, 900), (600, 20_000), (40_000, 900)])
+def test_every_way_of_grouping_finds_a_bad_index(device, tokens, pairs, bad):
+    out, rows, index = scatter(tokens, 4, pairs, torch.float64, torch.int64)
+    index[-1] = bad
+    moved = to_device((out, rows, index), device)
+    with pytest.raises(RuntimeError, match=rf"Index\[{pairs - 1}\] is {bad}, outside"):
+        scatter_add_along_first_dim(*moved)
+        moe_gather.check_errors()
+    if device == "cuda":
+        torch.testing.assert_close(moved[0].cpu(), added(out, rows[:-1], index[:-1]))
 
 
 def test_sums_are_rounded_once_and_other_rows_keep_their_bits(device):
