@@ -3,7 +3,7 @@
 #include "arguments.h"
 #include "fp8_rows_cpu.h"
 #include "grouping_call.h"
-#include "oprack/floats.h"
+#include "load_score.h"
 
 namespace oprack {
 namespace {
@@ -13,7 +13,7 @@ void gather_quantize_cpu(const GatherScale& p, const Fp8Rows& out) {
   quantize_rows_cpu(out, p.routing.pairs.get(), [&](int64_t pair, float* floats) {
     int64_t token, expert;
     if (!p.routing.read(pair, token, expert)) return;
-    const float score = load_float(p.scores.data, p.scores.offset(token, expert), p.scores.dtype);
+    const float score = load_score(p.scores, token, expert);
     const T* x = p.x.row<T>(token);
     vectorized([=, width = out.width] {
       for (int64_t i = 0; i < width; ++i) floats[i] = static_cast<float>(x[i]) * score;

@@ -1,7 +1,7 @@
 #include "gather_quantize.h"
 
 #include "fp8_rows.cuh"
-#include "oprack/floats.h"
+#include "load_score.h"
 #include "oprack/launch.cuh"
 
 namespace oprack {
@@ -42,9 +42,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1)
   };
   int64_t token = __shfl_sync(~0u, own_token, 0);
   load(token);
-  const float own_score =
-      own_token < 0 ? 0
-                    : load_float(p.scores.data, p.scores.offset(own_token, expert), p.scores.dtype);
+  const float own_score = own_token < 0 ? 0 : load_score(p.scores, own_token, expert);
   const float limit = out.limit();
 
   for (int i = 0; i < count;) {
@@ -70,8 +68,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const bool good = p.routing.read(blockIdx.x, token, expert);
   HeldRow<TokenSource<T, kWidth>> row;
   row.load({p.x.row<T>(good ? token : 0)}, good ? p.x.width : 0);
-  const float score =
-      good ? load_float(p.scores.data, p.scores.offset(token, expert), p.scores.dtype) : 0;
+  const float score = good ? load_score(p.scores, token, expert) : 0;
   const float limit = out.limit();
   row.write(out, blockIdx.x, score, fabsf(score) * row.find_amax(), limit);
 }

@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "grouping_call.h"
+#include "load_score.h"
 #include "slot_scores.h"
 #include "token_rows.h"
 
@@ -14,7 +15,7 @@ void gather_scale_cpu(const GatherScale& p, T* out) {
   parallel_each(p.routing.pairs.get(), width, [&](int64_t pair) {
     int64_t token, expert;
     if (!p.routing.read(pair, token, expert)) return;
-    const float score = load_float(p.scores.data, p.scores.offset(token, expert), p.scores.dtype);
+    const float score = load_score(p.scores, token, expert);
     const T* x = p.x.row<T>(token);
     T* row = out + pair * width;
     for (int64_t i = 0; i < width; ++i) row[i] = static_cast<float>(x[i]) * score;

@@ -1,6 +1,6 @@
 #include "gather_scale.h"
 
-#include "oprack/floats.h"
+#include "load_score.h"
 #include "oprack/launch.cuh"
 #include "oprack/vector.cuh"
 
@@ -28,7 +28,7 @@ __global__ void gather_scale_kernel(GatherScale p, GatherPlan plan, unsigned row
     for (int v = 0; v < kVectors; ++v) {
       if (first + v * step < p.x.width) values[v] = Values::load(x + v * step);
     }
-    score = load_float(p.scores.data, p.scores.offset(token, expert), p.scores.dtype);
+    score = load_score(p.scores, token, expert);
   }
   out += pair * p.x.width + first;
 #pragma unroll

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gather_scale.h"
+#include "load_score.h"
 #include "oprack/floats.h"
 #include "orders.h"
 #include "sparse/arithmetic.h"
@@ -38,9 +39,8 @@ struct SlotScores {
     const int64_t pair = order.rows[slot];
     int64_t token, expert;
     if (pair < gather.routing.pairs.get() && gather.routing.read(pair, token, expert)) {
-      const Scores& from = gather.scores;
       elements[slot] = token * gather.routing.experts + expert;
-      scores[slot] = load_float(from.data, from.offset(token, expert), from.dtype);
+      scores[slot] = load_score(gather.scores, token, expert);
     } else {
       elements[slot] = -1;
       order.rows[slot] = ~pair;

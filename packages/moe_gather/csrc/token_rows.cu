@@ -38,6 +38,7 @@ __device__ __forceinline__ void post_dot(const DotParts& dots, const Cut& cut, i
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) dot += a.at(v, i) * b.at(v, i);
   }
+  // A constant lets the usual case unroll.
   dot = cut.lanes == kWarp ? sum_lanes(dot, kWarp) : sum_lanes(dot, cut.lanes);
   if ((threadIdx.x & (cut.lanes - 1)) == 0) dots.parts[slot * dots.pieces + piece] = live ? dot : 0;
 }
