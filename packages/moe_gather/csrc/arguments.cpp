@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include "oprack/fp8_host.h"
+
 namespace oprack {
 
 ValidCount checked_valid_count(Call& call, const std::optional<Tensor>& valid_token_count,
@@ -44,19 +46,13 @@ Range checked_experts(const Call& call, std::optional<int64_t> start, std::optio
 
 Fp8Results allocate_fp8(Call& call, int64_t rows, int64_t width,
                         const std::optional<Tensor>& scale_ub) {
-  const void* limit = nullptr;
-  if (scale_ub) {
-    call.check_float(*scale_ub, "scale_ub");
-    call.check_one_element(*scale_ub, "scale_ub");
-    limit = call.data(call.converted(*scale_ub, ScalarType::Float));
-  }
+  const AmaxLimit limit = amax_limit(call, scale_ub);
   const Tensor values = call.empty({rows, width}, ScalarType::Float8_e4m3fn);
   const Tensor scales = call.empty({rows}, ScalarType::Float);
-  return {
-      values,
-      scales,
-      {static_cast<uint8_t*>(values.mutable_data_ptr()), scales.mutable_data_ptr<float>(), width,
-       static_cast<const float*>(limit), call.errors("scale_ub is {f}, but must be positive")}};
+  return {values,
+          scales,
+          {static_cast<uint8_t*>(values.mutable_data_ptr()), scales.mutable_data_ptr<float>(),
+           width, limit}};
 }
 
 }  // namespace oprack

@@ -45,7 +45,7 @@ class HeldRow {
   // Writes the row times `factor`, a product whose largest magnitude is `amax`.
   __device__ __forceinline__ void write(const Fp8Rows& out, int64_t row, float factor, float amax,
                                         float limit) const {
-    const float multiplier = Fp8Rows::multiplier(amax, limit);
+    const float multiplier = fp8_multiplier(amax, limit);
     if (threadIdx.x == 0) out.scales[row] = 1.0f / multiplier;
     uint8_t* to = out.values + row * out.width;
     const auto rescale = [=](float x) { return x * factor * multiplier; };

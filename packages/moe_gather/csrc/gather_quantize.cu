@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1)
   int64_t token = __shfl_sync(~0u, own_token, 0);
   load(token);
   const float own_score = own_token < 0 ? 0 : load_score(p.scores, own_token, expert);
-  const float limit = out.limit();
+  const float limit = out.limit.get();
 
   for (int i = 0; i < count;) {
     const float amax = row.find_amax();
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   HeldRow<TokenSource<T, kWidth>> row;
   row.load({p.x.row<T>(good ? token : 0)}, good ? p.x.width : 0);
   const float score = good ? load_score(p.scores, token, expert) : 0;
-  const float limit = out.limit();
+  const float limit = out.limit.get();
   row.write(out, blockIdx.x, score, fabsf(score) * row.find_amax(), limit);
 }
 

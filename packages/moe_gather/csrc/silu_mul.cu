@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   if (blockIdx.x >= p.rows.get()) return;
   HeldRow<ProductSource<T, kWidth>> row;
   row.load({p.x0.row<T>(blockIdx.x), p.x1.row<T>(blockIdx.x)}, out.width);
-  const float limit = out.limit();
+  const float limit = out.limit.get();
   row.write(out, blockIdx.x, 1.0f, row.find_amax(), limit);
 }
 
