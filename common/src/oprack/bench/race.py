@@ -72,17 +72,19 @@ def _check(row: Row, race: Race, sides: dict[str, timing.Side], arguments: tuple
 
 
 def input_sets(race: Race, device: str) -> list[tuple[Any, ...]]:
-    """Enough sets to exceed L2 twice over, as far as the calls of one graph go."""
+    """Enough sets to exceed L2 twice over (16 times if `cold`), as far as one graph's calls go."""
     sets = [race.inputs()]
     count = timing.QUEUED_STEPS
     if device == "cuda" and not race.training:
-        cache = torch.cuda.get_device_properties().L2_cache_size
+        wanted = torch.cuda.get_device_properties().L2_cache_size * (16 if race.cold else 2)
         each = sum(tensor.nbytes for tensor in tensors_in(sets[0]))
-        count = min(max(2, 2 ** math.ceil(math.log2(2 * cache / each))), timing.GRAPH_CALLS)
+        count = min(max(2, 2 ** math.ceil(math.log2(wanted / each))), timing.GRAPH_CALLS)
     return sets + [race.inputs() for _ in range(count - 1)]
 
 
-def run_row(wheel: str, row: Row, device: str, rounds: int, copy_rate: float) -> Result:
+def run_row(
+    wheel: str, row: Row, device: str, rounds: int, copy_rate: float, eager: bool = True
+) -> Result:
     torch.manual_seed(0)
     race = row.make(device)
     sides = {name: side for name, side in race.sides.items() if side is not None}
@@ -90,7 +92,7 @@ def run_row(wheel: str, row: Row, device: str, rounds: int, copy_rate: float) ->
     _check(row, race, sides, sets[0])
     gpu, peaks = {}, {}
     if device == "cuda":
-        timer: Callable[..., timing.Timer] = timing.graph_timer
+        timer: Callable[..., timing.Timer] = partial(timing.graph_timer, cold=race.cold)
         if race.training or race.queued:
             timer = partial(
                 timing.queued_timer,
@@ -100,8 +102,8 @@ def run_row(wheel: str, row: Row, device: str, rounds: int, copy_rate: float) ->
             gpu = timing.medians({name: timer(side, sets) for name, side in sides.items()}, rounds)
         if race.training:
             peaks = {name: timing.peak_bytes(side, sets[0]) for name, side in sides.items()}
-    eager = {name: timing.eager_timer(side, sets, device) for name, side in sides.items()}
+    timers = {name: timing.eager_timer(side, sets, device) for name, side in sides.items() if eager}
     # A backward hands over to autograd's thread, which makes its host time the noisier.
-    eager_us = timing.medians(eager, rounds if race.training and gpu else max(rounds // 3, 1))
+    eager_us = timing.medians(timers, rounds if race.training and gpu else max(rounds // 3, 1))
     floor = race.floor_bytes / copy_rate
     return Result(wheel, row.op, row.shape, gpu, eager_us, floor, race.flops, row.in_mean, peaks)

@@ -24,6 +24,8 @@ class Race:
         training: the sides are modules that keep state, so they are queued, not captured.
         queued: the sides go through autograd, so they are queued too.
         waits: the sides wait for the GPU, so they have only an eager time.
+        cold: L2 is emptied before each sample, and there are more input sets. Part of what a
+            kernel with cache hints reads would otherwise still be there at its next turn.
         results: what to compare, given a side and its arguments; by default what the side returns.
     """
 
@@ -36,6 +38,7 @@ class Race:
     queued: bool = False
     waits: bool = False
     results: Callable[[Callable[..., Any], tuple[Any, ...]], Any] | None = None
+    cold: bool = False
 
 
 @dataclass

@@ -32,11 +32,17 @@ def _behind_sleep(work: Callable[[], None], sleep_microseconds: float) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def graph_timer(side: Side, sets: InputSets) -> Timer:
+def graph_timer(side: Side, sets: InputSets, cold: bool = False) -> Timer:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         _rotate(side, sets, GRAPH_CALLS)
-    return lambda: _behind_sleep(graph.replay, 200) / GRAPH_CALLS
+    unrelated = torch.zeros(cold * torch.cuda.get_device_properties().L2_cache_size, device="cuda")
+
+    def sample() -> float:
+        unrelated.sum()  # Reading four times the size of L2 leaves nothing else in it.
+        return _behind_sleep(graph.replay, 200) / GRAPH_CALLS
+
+    return sample
 
 
 def queued_timer(side: Side, sets: InputSets, calls: int = QUEUED_STEPS) -> Timer:
@@ -68,7 +74,7 @@ def medians(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
     """Sample each timer once a round, starting with a different one each time."""
     names = list(timers)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1):
+    for turn in range(rounds + 1 if names else 0):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(timers[name]())
     return {name: statistics.median(values[1:]) for name, values in samples.items()}
