@@ -1,7 +1,7 @@
 #include "oprack/module.h"
 
-#include "gemm_plan.h"
-#include "quantize_rows.h"
+#include "gemm/planner.h"
+#include "quantize/tiles.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -16,12 +16,27 @@ PYBIND11_MODULE(_native, m) {
                         "threads"_a = plan.threads);
       },
       "rows"_a, "vectors_per_row"_a, "sm_count"_a = 132);
+
+  using oprack::Math;
+  py::enum_<Math>(m, "Math", py::module_local())
+      .value("fp8", Math::kFp8)
+      .value("fp8_precise", Math::kFp8Precise)
+      .value("fp8_blocks", Math::kFp8Blocks)
+      .value("int8", Math::kInt8)
+      .value("bf16_int4", Math::kBf16Int4)
+      .value("fp8_int4", Math::kFp8Int4);
   m.def(
       "plan_gemm",
-      [](int64_t m, int64_t n, bool fast_accum, int sm_count) {
-#define OPRACK_NAME(name) #name,
-        static constexpr const char* kNames[] = {OPRACK_GEMM_TILES(OPRACK_NAME)};
-        return kNames[static_cast<int>(oprack::plan_gemm(m, n, fast_accum, sm_count))];
+      [](Math math, int64_t m, int64_t n, int64_t k, int64_t groups, bool uneven, int sm_count) {
+        if (std::min({m, n, k, groups, int64_t{sm_count} - 1}) < 1) {
+          throw py::value_error("sizes must be positive, and sm_count at least 2");
+        }
+        const auto plan = oprack::plan_gemm({math, m, n, k, groups, uneven, n % 8 == 0}, sm_count);
+        constexpr const char* kShared[] = {"nothing", "tokens", "weights"};
+        return py::dict("channels"_a = plan.tile.channels, "tokens"_a = plan.tile.tokens,
+                        "flipped"_a = plan.tile.flipped(), "ping_pong"_a = plan.ping_pong,
+                        "share"_a = kShared[int(plan.share)], "split"_a = plan.split,
+                        "resident"_a = plan.resident, "blocks"_a = plan.blocks);
       },
-      "m"_a, "n"_a, "fast_accum"_a = true, "sm_count"_a = 132);
+      "math"_a, "m"_a, "n"_a, "k"_a, "groups"_a = 1, "uneven"_a = false, "sm_count"_a = 132);
 }

@@ -1,8 +1,76 @@
-"""FP8 quantization and CUTLASS GEMMs."""
+"""FP8, INT8 and INT4 quantizers, GEMMs and linear layers."""
 
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
-from .gemm import f8f8bf16_rowwise
-from .quantize import quantize_fp8_per_row
+from .gemm import (
+    f8f8bf16,
+    f8f8bf16_blockwise,
+    f8f8bf16_cublas,
+    f8f8bf16_groupwise,
+    f8f8bf16_rowwise,
+    f8f8bf16_rowwise_batched,
+    f8f8bf16_rowwise_grouped_stacked,
+    f8f8bf16_rowwise_out,
+    f8f8bf16_tensorwise,
+)
+from .int4 import (
+    bf16i4bf16_rowwise,
+    dequantize_int4,
+    f8i4bf16_rowwise,
+    int4_row_quantize,
+    int4_row_quantize_zp,
+    pack_int4,
+)
+from .int8 import (
+    i8i8bf16,
+    i8i8bf16_dynamic,
+    per_tensor_dynamic_quantize_i8,
+    per_tensor_quantize_i8,
+    silu_mul_quantize_i8,
+)
+from .linear import Fp8Linear, Int4Linear, quantize_model
+from .quantize import (
+    get_fp8_per_tensor_scale,
+    quantize_fp8_block,
+    quantize_fp8_group,
+    quantize_fp8_per_col,
+    quantize_fp8_per_row,
+    quantize_fp8_per_tensor,
+    quantize_fp8_per_tensor_fixed_scale,
+)
 
-__all__ = ["build_info", "check_errors", "f8f8bf16_rowwise", "quantize_fp8_per_row", "self_test"]
+__all__ = [
+    "Fp8Linear",
+    "Int4Linear",
+    "bf16i4bf16_rowwise",
+    "build_info",
+    "check_errors",
+    "dequantize_int4",
+    "f8f8bf16",
+    "f8f8bf16_blockwise",
+    "f8f8bf16_cublas",
+    "f8f8bf16_groupwise",
+    "f8f8bf16_rowwise",
+    "f8f8bf16_rowwise_batched",
+    "f8f8bf16_rowwise_grouped_stacked",
+    "f8f8bf16_rowwise_out",
+    "f8f8bf16_tensorwise",
+    "f8i4bf16_rowwise",
+    "get_fp8_per_tensor_scale",
+    "i8i8bf16",
+    "i8i8bf16_dynamic",
+    "int4_row_quantize",
+    "int4_row_quantize_zp",
+    "pack_int4",
+    "per_tensor_dynamic_quantize_i8",
+    "per_tensor_quantize_i8",
+    "quantize_fp8_block",
+    "quantize_fp8_group",
+    "quantize_fp8_per_col",
+    "quantize_fp8_per_row",
+    "quantize_fp8_per_tensor",
+    "quantize_fp8_per_tensor_fixed_scale",
+    "quantize_model",
+    "self_test",
+    "silu_mul_quantize_i8",
+]

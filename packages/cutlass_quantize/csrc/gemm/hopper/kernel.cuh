@@ -1,0 +1,103 @@
+// The GEMM for Hopper, on CUTLASS's TMA, barrier and wgmma primitives.
+//
+// It computes the transposed product w @ x^T. Weights then fill the 64 rows that wgmma demands,
+// the side that may come from registers, and tokens take the side that can be narrow. One warp
+// loads; one or two warpgroups multiply and write. A block goes on from tile to tile, unless k is
+// split over its cluster.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "gemm/hopper/epilogue.cuh"
+#include "gemm/hopper/loader.cuh"
+#include "gemm/hopper/multiplier.cuh"
+#include "gemm/hopper/widen.cuh"
+
+namespace oprack {
+
+template <Tile kTile, typename Widener = void>
+__device__ __forceinline__ void multiply_tiles(const GemmArguments& a, const ClusterPlace& place,
+                                               int warp) {
+  Multiplier<kTile, Widener> multiplier(a, place, warp / kWarpsOfGroup);
+  Epilogue<kTile> epilogue(a, place, warp);
+  Sums<kTile> sums[kTile.strips()];
+  cudaGridDependencySynchronize();
+  for (Work work; multiplier.next(work);) {
+    multiplier.run(sums, [&] { epilogue.begin(work); });
+    epilogue.finish(work, sums);
+  }
+  epilogue.drain();
+}
+
+// Each kind of scale has its own copy of the loop over tiles. A choice within a stage costs 7%, and
+// one within that loop leaves ptxas short of registers.
+template <Tile kTile, typename Scale>
+__device__ __forceinline__ void multiply_int4_tiles(const GemmArguments& a,
+                                                    const ClusterPlace& place, int warp) {
+  if (kTile.depth() >> a.group_shift <= 1) {
+    multiply_tiles<kTile, Widener<kTile, Scale, true>>(a, place, warp);
+  } else {
+    multiply_tiles<kTile, Widener<kTile, Scale, false>>(a, place, warp);
+  }
+}
+
+template <Tile kTile>
+__device__ __forceinline__ void prefetch_maps(const GemmArguments& a) {
+  cute::prefetch_tma_descriptor(&a.w);
+  cute::prefetch_tma_descriptor(&a.x);
+  if constexpr (has_int4_weights(kTile.math)) {
+    cute::prefetch_tma_descriptor(&a.scales);
+    cute::prefetch_tma_descriptor(&a.zeros);
+  }
+  if (a.out_is_mapped) cute::prefetch_tma_descriptor(&a.out);
+}
+
+template <Math kMath, int kChannels, int kTokens>
+inline constexpr Tile kTileOf{kMath, kChannels, kTokens};
+
+template <Math kMath, int kChannels, int kTokens>
+__global__ void __launch_bounds__((kTileOf<kMath, kChannels, kTokens>.threads()),
+                                  (kTileOf<kMath, kChannels, kTokens>.light() ? 2 : 1))
+    gemm_kernel(const __grid_constant__ GemmArguments a) {
+  constexpr Tile kTile{kMath, kChannels, kTokens};
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // The compiler then knows it uniform.
+  const int warpgroup = warp / kWarpsOfGroup;
+  const ClusterPlace place(a, kTile.depth());
+  const auto start_together = [&] {
+    __syncthreads();
+    if (a.plan.share != Share::kNothing) meet_cluster();
+  };
+  // No block may leave while another can still reach into its shared memory.
+  const auto leave_together = [&] {
+    if (a.plan.cluster() > 1) meet_cluster();
+  };
+
+  if (warpgroup < kTile.warpgroups()) {
+    if (warp == 0 && cute::elect_one_sync()) prefetch_maps<kTile>(a);
+    if (warpgroup == 0) Pipeline<kTile>(a, place).initialize(warp);
+    start_together();
+    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (!has_int4_weights(kMath)) {
+      multiply_tiles<kTile>(a, place, warp);
+    } else if (a.problem.int4.dtype == DType::kBFloat16) {
+      multiply_int4_tiles<kTile, BFloat16>(a, place, warp);
+    } else {
+      multiply_int4_tiles<kTile, float>(a, place, warp);
+    }
+    leave_together();
+  } else {
+    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_dealloc<40>();
+    Loader<kTile> loader(a, place);
+    start_together();
+    if (warp % kWarpsOfGroup == 0) loader.run();
+    if (a.plan.split > 1) meet_cluster();  // For `Epilogue::join`.
+    leave_together();
+  }
+}
+
+template <Math kMath, int kChannels, int kTokens>
+const void* gemm_kernel_of() {
+  return reinterpret_cast<const void*>(&gemm_kernel<kMath, kChannels, kTokens>);
+}
+
+}  // namespace oprack

@@ -1,0 +1,151 @@
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <cute/arch/copy_sm90.hpp>
+#include <utility>
+
+#include "gemm/compiled_tiles.h"
+#include "gemm/hopper/arguments.cuh"
+#include "oprack/launch.cuh"
+
+namespace oprack {
+namespace {
+
+constexpr int kSharedBytesOfSm = 228 << 10;
+constexpr int kReservedBytesOfBlock = 1 << 10;
+
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                              cudaEnableDefault));
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+// Lets TMA move boxes of a matrix. Reads beyond its edges give zeros, and writes are dropped.
+CUtensorMap map_of(const Matrix& matrix, int element_bytes, int box_rows, int box_width,
+                   bool swizzled = true) {
+  static const auto encode = find_encoder();
+  const cuuint64_t sizes[] = {cuuint64_t(matrix.width), cuuint64_t(matrix.rows)};
+  const cuuint64_t stride = matrix.stride * element_bytes;
+  const cuuint32_t box[] = {cuuint32_t(box_width), cuuint32_t(box_rows)}, steps[] = {1, 1};
+  const int box_bytes = box_width * element_bytes;
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map,
+      element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+      : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                           : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+      2, const_cast<void*>(matrix.data), sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      !swizzled         ? CU_TENSOR_MAP_SWIZZLE_NONE
+      : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+      : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                        : CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
+  }
+  return map;
+}
+
+// Each kernel is loaded, and allowed all of an SM's shared memory, at its first use on a device.
+const void* ready_kernel(const Gpu& gpu, const Tile& tile) {
+  static const auto kernels = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array{gemm_kernel_of<kTiles[kIndex].tile.math, kTiles[kIndex].tile.channels,
+                                     kTiles[kIndex].tile.tokens>()...};
+  }(std::make_index_sequence<std::size(kTiles)>{});
+  static std::atomic<uint64_t> ready_on[std::size(kTiles)];
+  const size_t index = std::ranges::find(kTiles, tile, &TileCost::tile) - kTiles;
+  const void* kernel = kernels.at(index);
+  if (!(ready_on[index] >> gpu.device & 1)) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    kSharedBytesOfSm - kReservedBytesOfBlock));
+    ready_on[index] |= uint64_t{1} << gpu.device;
+  }
+  return kernel;
+}
+
+// A scale that spans all of k may cover any number of columns; others cover a power of two.
+int shift_for(int columns, int k) {
+  return columns >= k ? 31 : std::countr_zero(unsigned(columns));
+}
+
+void describe_scales(GemmArguments& a) {
+  const Gemm& p = a.problem;
+  const Tile& tile = a.plan.tile;
+  if (p.math == Math::kFp8Blocks) {
+    a.group_shift = shift_for(p.x_blocks.depth, p.k);
+    a.scale_bytes =
+        round_up((tile.x_block_scales() + tile.w_block_scales()) * sizeof(float), kVectorBytes);
+  } else if (has_int4_weights(p.math)) {
+    a.group_shift = shift_for(p.int4.size, p.k);
+    const int groups = std::max(tile.depth() >> a.group_shift, 1);
+    const int bytes = p.int4.dtype == DType::kFloat32 ? 4 : 2;
+    a.scales = map_of(p.int4.scales, bytes, groups, tile.channels, false);
+    a.zeros = map_of(p.int4.zeros, bytes, groups, tile.channels, false);
+    a.scale_bytes = 2 * groups * tile.channels * bytes;
+  }
+}
+
+// Measured on an H100. Weights that few tokens need are read at about one time, and should not push
+// the tokens out of L2. A longer prefetch holds up the loads behind it.
+void plan_cache_use(GemmArguments& a, const Gemm& p) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const Tile& tile = a.plan.tile;
+  const int tokens = p.m / p.groups.count;
+  a.x_cache_hint = a.w_cache_hint = uint64_t(Hint::EVICT_NORMAL);
+  if (tokens <= 512) {
+    (tile.flipped() ? a.x_cache_hint : a.w_cache_hint) = uint64_t(Hint::EVICT_FIRST);
+  }
+  if (tokens <= 64 && !tile.flipped()) {
+    a.prefetched = (has_int4_weights(p.math) ? 256 : 512) / tile.channels;
+  }
+  a.band = 2048 / (tile.tokens << (a.plan.share == Share::kWeights));
+}
+
+}  // namespace
+
+void launch_gemm(const Gpu& gpu, const Gemm& p, const GemmPlan& plan) {
+  const Tile& tile = plan.tile;
+  GemmArguments a{.problem = p, .plan = plan};
+  if (tile.flipped()) {
+    std::swap(a.problem.m, a.problem.n);
+    std::swap(a.problem.x, a.problem.w);
+  }
+  a.pair_shift = plan.pair() - 1;
+  a.split_shift = std::countr_zero(unsigned(plan.split));
+  plan_cache_use(a, p);
+  // Each half of a shared operand starts at a multiple of 8 rows, where the swizzle repeats.
+  const bool shares_x = plan.share == Share::kTokens, shares_w = plan.share == Share::kWeights;
+  a.x_rows = std::min<int64_t>(tile.tokens, round_up(a.problem.x.rows, shares_x ? 16 : 1));
+  a.w_rows = std::min<int64_t>(tile.channels, round_up(a.problem.w.rows, shares_w ? 16 : 1));
+  a.x = map_of(a.problem.x, 1, a.x_rows >> shares_x, kSlabBytes);
+  a.w = map_of(a.problem.w, 1, a.w_rows >> shares_w, tile.w_row_bytes());
+  a.out_is_mapped = p.output_is_aligned();
+  if (a.out_is_mapped) {
+    const Matrix out{p.out, p.m, p.n, p.n};
+    a.out = tile.flipped() ? map_of(out, 2, kMmaChannels, tile.piece_tokens())
+                           : map_of(out, 2, tile.piece_tokens(), kMmaChannels);
+  }
+  describe_scales(a);
+
+  const int room = kSharedBytesOfSm / plan.resident - kReservedBytesOfBlock - tile.stages_at();
+  a.stages = clamp(room / (tile.stage_bytes() + a.scale_bytes), 2, kMaxStages);
+
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {unsigned(plan.cluster()), 1, 1};
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(plan.blocks),
+      .blockDim = dim3(tile.threads()),
+      .dynamicSmemBytes =
+          size_t(tile.stages_at() + a.stages * (tile.stage_bytes() + a.scale_bytes)),
+      .stream = stream_of(gpu),
+      .attrs = attributes,
+      .numAttrs = plan.cluster() > 1 ? 2u : 1u};
+  void* arguments[] = {&a};
+  check_cuda(cudaLaunchKernelExC(&config, ready_kernel(gpu, tile), arguments));
+}
+
+}  // namespace oprack

@@ -1,0 +1,172 @@
+// A warpgroup's walk along k: turning stages into sums.
+#pragma once
+
+#include "gemm/hopper/pipeline.cuh"
+#include "gemm/hopper/wgmma.cuh"
+
+namespace oprack {
+
+// `Widener` is void unless the weights are INT4.
+template <Tile kTile, typename Widener>
+class Multiplier {
+ public:
+  static constexpr int kStrips = kTile.strips();
+  using Strips = Sums<kTile>[kStrips];
+
+  __device__ __forceinline__ Multiplier(const GemmArguments& a, const ClusterPlace& place,
+                                        int warpgroup)
+      : a_(a),
+        pipeline_(a, place),
+        steps_(place.end_step - place.first_step),
+        first_strip_(warpgroup * kStrips) {}
+
+  // Waits for the next tile, and says whether there is one.
+  __device__ __forceinline__ bool next(Work& work) const {
+    pipeline_.wait_until_full();
+    work = pipeline_.work();
+    return work.first_w_row >= 0;
+  }
+
+  // Calls `meanwhile()` once, early, and where it can while the tensor cores are busy.
+  template <typename Meanwhile>
+  __device__ __forceinline__ void run(Strips& sums, Meanwhile meanwhile) {
+    if constexpr (kTile.promotes()) {
+      promote_each_stage(sums, meanwhile);
+    } else {
+      sum_in_place(sums, meanwhile);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void issue_strip(int strip, Sums<kTile>& sums, bool add) const {
+    const Slab x(pipeline_.x());
+    const Slab w(pipeline_.w() + (first_strip_ + strip) * kMmaChannels * kSlabBytes);
+#pragma unroll
+    for (int at = 0; at < kSlabBytes; at += kMmaBytes) {
+      Wgmma<kTile>::issue(w.at(at), x.at(at), sums, add || at > 0);
+    }
+  }
+
+  // Half a stage of INT4 weights. With more than two such batches in a loop's body, ptxas waits
+  // after each instruction, and says so in its note C7513.
+  __device__ __forceinline__ void issue_widened(Widener* widener, int half, Sums<kTile>& sums,
+                                                bool add) const {
+    uint32_t w[Widener::kMmas][4];
+    widener->widen(half, w);
+    const Slab x(pipeline_.x());
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < Widener::kMmas; ++i) {
+      const int at = (half * Widener::kMmas + i) * kMmaBytes;
+      const int in_stage = at / kSlabBytes * kTile.tokens * kSlabBytes + at % kSlabBytes;
+      Wgmma<kTile>::issue(w[i], x.at(in_stage), sums, add || i > 0);
+    }
+  }
+
+  // One batch of instructions always stays in flight: INT4 weights are widened behind it, and a
+  // stage is released only once the first batch of the next has been issued.
+  template <typename Meanwhile>
+  __device__ __forceinline__ void sum_in_place(Strips& sums, Meanwhile meanwhile) {
+    int previous = 0;
+#pragma unroll
+    for (Sums<kTile>& strip : sums) strip.pin();
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step, pipeline_.advance()) {
+      const auto end_first_batch = [&] {
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        __builtin_expect(step > 0, true) ? pipeline_.release(previous) : meanwhile();
+      };
+      pipeline_.wait_until_full();
+      if constexpr (!has_int4_weights(kTile.math)) {
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) issue_strip(strip, sums[strip], step > 0);
+        end_first_batch();
+      } else {
+        Widener widener(a_, pipeline_, first_strip_);
+        issue_widened(&widener, 0, sums[0], step > 0);
+        end_first_batch();
+        issue_widened(&widener, 1, sums[0], true);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+      }
+      previous = pipeline_.stage();
+    }
+    cute::warpgroup_wait<0>();
+    pipeline_.release(previous);
+#pragma unroll
+    for (Sums<kTile>& strip : sums) strip.pin();
+  }
+
+  // While this warpgroup adds a stage's products to its sums, the other has the tensor cores.
+  template <typename Meanwhile>
+  __device__ __forceinline__ void promote_each_stage(Strips& sums, Meanwhile meanwhile) {
+    Sums<kTile> products;
+    meanwhile();
+#pragma unroll
+    for (Sums<kTile>& strip : sums) strip = {};
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step, pipeline_.advance()) {
+      pipeline_.wait_until_full();
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        products.pin();
+        cute::warpgroup_arrive();
+        issue_strip(strip, products, false);
+        cute::warpgroup_commit_batch();
+        Factors factors(pipeline_, first_strip_ + strip);
+        cute::warpgroup_wait<0>();
+        products.pin();
+        factors.multiply_after(products[0], a_.stages > 0);
+        if (strip == kStrips - 1) pipeline_.release(pipeline_.stage());
+#pragma unroll
+        for (int i = 0; i < Sums<kTile>::kCount; ++i) {
+          sums[strip].values[i] = fmaf(products[i], factors[i], sums[strip].values[i]);
+        }
+      }
+    }
+  }
+
+  // The products of a stage's two block scales, for each of a thread's sums.
+  class Factors {
+   public:
+    __device__ __forceinline__ Factors(const Pipeline<kTile>& pipeline, int strip) {
+      if constexpr (kScaled) {
+        const float* of_x = reinterpret_cast<const float*>(pipeline.scales());
+        const float* of_w = of_x + kTile.x_block_scales();
+#pragma unroll
+        for (int i = 0; i < kOfX; ++i) {
+          x_[i] = of_x[kTile.flipped() ? strip * kMmaChannels + Sums<kTile>::channel() + i * 8
+                                       : i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
+        }
+#pragma unroll
+        for (int i = 0; i < kOfW; ++i) w_[i] = of_w[kTile.flipped() ? i : strip];
+      }
+    }
+
+    // ptxas would multiply the scales amid the wgmma instructions, which then wait for the reads.
+    // Seeming to depend on a product keeps that for later.
+    __device__ __forceinline__ void multiply_after(float product, bool always) {
+#pragma unroll
+      for (int i = 0; kScaled && i < kOfW; ++i) w_[i] = always ? w_[i] : product;
+    }
+
+    __device__ __forceinline__ float operator[](int sum) const {
+      if constexpr (!kScaled) return 1;
+      return kTile.flipped() ? x_[sum / 2 % 2] * w_[sum / 32] : x_[sum / 4 * 2 + sum % 2] * w_[0];
+    }
+
+   private:
+    static constexpr bool kScaled = kTile.math == Math::kFp8Blocks;
+    static constexpr int kOfX = kTile.flipped() ? 2 : kTile.tokens / 4;
+    static constexpr int kOfW = kTile.flipped() ? kTile.w_block_scales() : 1;
+    float x_[kOfX], w_[kOfW];
+  };
+
+  const GemmArguments& a_;
+  Pipeline<kTile> pipeline_;
+  const int steps_, first_strip_;
+};
+
+}  // namespace oprack

@@ -1,0 +1,89 @@
+// CuTe's wgmma instructions, on plain arrays of registers.
+#pragma once
+
+#include <cute/arch/mma_sm90.hpp>
+#include <cute/container/tuple.hpp>
+#include <utility>
+
+#include "gemm/tile.h"
+
+namespace oprack {
+
+// A thread's share of 64 channels by all tokens. `values[4 * j + 2 * h + i]` is for channel
+// `16 * warp + lane / 4 + 8 * h` and token `8 * j + 2 * (lane % 4) + i`.
+template <Tile kTile>
+struct Sums {
+  using Value = std::conditional_t<kTile.math == Math::kInt8, uint32_t, float>;
+  static constexpr int kCount = kTile.tokens / 2;
+  Value values[kCount] = {};
+
+  // The thread's first channel, of those 64.
+  __device__ __forceinline__ static unsigned channel() {
+    return threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (kTile.math == Math::kInt8) {
+      return static_cast<int32_t>(values[i]);
+    } else {
+      return values[i];
+    }
+  }
+
+  // Keeps the compiler from moving uses of the sums across a wait for the tensor cores.
+  __device__ __forceinline__ void pin() {
+#pragma unroll
+    for (Value& value : values) cute::warpgroup_fence_operand(value);
+  }
+};
+
+// Rows of 128 swizzled bytes in shared memory, in a slab that starts on a 1024-byte boundary.
+struct Slab {
+  uint32_t low;
+
+  __device__ __forceinline__ explicit Slab(const void* start)
+      : low(cute::cast_smem_ptr_to_uint(start) >> 4 & 0x3fff) {}
+
+  // The 32 bytes of each row that one instruction takes, `bytes` on from the start.
+  __device__ __forceinline__ uint64_t at(int bytes) const {
+    cute::GmmaDescriptor descriptor;
+    descriptor.bitfield.stride_byte_offset_ = 8 * kSlabBytes >> 4;
+    descriptor.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
+    return descriptor.desc_ | (low + (bytes >> 4));
+  }
+};
+
+inline constexpr int kMmaBytes = 32;
+
+template <Tile kTile>
+struct Wgmma {
+  using Input = std::conditional_t<
+      kTile.math == Math::kInt8, int8_t,
+      std::conditional_t<kTile.math == Math::kBf16Int4, cute::bfloat16_t, cute::float_e4m3_t>>;
+  using Sum = std::conditional_t<kTile.math == Math::kInt8, int32_t, float>;
+  using Shape = cute::tuple<cute::_64, cute::Int<kTile.tokens>, cute::_32>;
+  using Each = std::make_integer_sequence<int, Sums<kTile>::kCount>;
+
+  // sums = w @ x^T, added to the old sums if `add`.
+  __device__ __forceinline__ static void issue(uint64_t w, uint64_t x, Sums<kTile>& sums,
+                                               bool add) {
+    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Input, Input, Sum, Shape>());
+    spread<Op>(Each{}, sums, add, w, x);
+  }
+
+  __device__ __forceinline__ static void issue(const uint32_t (&w)[4], uint64_t x,
+                                               Sums<kTile>& sums, bool add) {
+    using Op = decltype(cute::SM90::GMMA::rs_op_selector<Input, Input, Sum, Shape>());
+    spread<Op>(Each{}, sums, add, w[0], w[1], w[2], w[3], x);
+  }
+
+ private:
+  template <typename Op, int... kIndex, typename... Operands>
+  __device__ __forceinline__ static void spread(std::integer_sequence<int, kIndex...>,
+                                                Sums<kTile>& sums, bool add,
+                                                const Operands&... operands) {
+    Op::fma(operands..., sums.values[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
+  }
+};
+
+}  // namespace oprack

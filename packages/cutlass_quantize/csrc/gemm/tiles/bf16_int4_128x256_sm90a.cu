@@ -1,0 +1,3 @@
+#include "gemm/hopper/kernel.cuh"
+
+template const void* oprack::gemm_kernel_of<oprack::Math::kBf16Int4, 128, 256>();

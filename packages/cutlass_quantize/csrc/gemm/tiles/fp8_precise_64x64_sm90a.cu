@@ -1,0 +1,3 @@
+#include "gemm/hopper/kernel.cuh"
+
+template const void* oprack::gemm_kernel_of<oprack::Math::kFp8Precise, 64, 64>();

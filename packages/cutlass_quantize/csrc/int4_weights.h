@@ -1,0 +1,25 @@
+// Checked INT4 weights, as the bindings pass them around.
+#pragma once
+
+#include "gemm/problem.h"
+#include "oprack/call.h"
+
+namespace oprack {
+
+struct Int4Weights {
+  struct Names {
+    const char *packed, *scales, *zeros;
+  };
+
+  Tensor packed, scales, zeros;
+  int64_t width, group_size;
+
+  // Without a `group_size`, the groups of a row must be equal.
+  Int4Weights(const Call& call, const Names& names, const Tensor& packed, const Tensor& scales,
+              const Tensor& zeros, int64_t width, std::optional<int64_t> group_size);
+
+  Int4Groups groups(Call& call) const;
+  Tensor dequantized(Call& call, ScalarType dtype) const;
+};
+
+}  // namespace oprack

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "oprack/vector.cuh"
+
+namespace oprack {
+
+// The largest `amax` in each team of adjacent threads: part of a warp, or whole warps. The whole
+// block calls it, once.
+__device__ __forceinline__ float largest_in_team(float amax, int team) {
+  __shared__ uint32_t by_warp[kWarp];
+  if (team < kWarp) return reduce_lanes(amax, team, [](float a, float b) { return fmaxf(a, b); });
+  // Magnitudes order as their bits do, which lets one instruction reduce a whole warp.
+  const uint32_t bits = __reduce_max_sync(~0u, __float_as_uint(amax));
+  if (team == kWarp) return __uint_as_float(bits);
+  if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = bits;
+  __syncthreads();
+  const int peer = (threadIdx.x & -team) / kWarp + (threadIdx.x & (team / kWarp - 1));
+  return __uint_as_float(__reduce_max_sync(~0u, by_warp[peer]));
+}
+
+}  // namespace oprack

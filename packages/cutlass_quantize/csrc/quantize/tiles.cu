@@ -1,0 +1,134 @@
+#include "oprack/fp8.cuh"
+#include "oprack/launch.cuh"
+#include "quantize/team.cuh"
+#include "quantize/tiles.h"
+
+namespace oprack {
+namespace {
+
+// Each of these is one tile, with places [0, end) of which it `holds` some.
+struct Row {
+  const QuantizeTiles& p;
+  int64_t row, end;
+
+  __device__ __forceinline__ Row(const QuantizeTiles& p, int64_t index)
+      : p(p), row(index), end(index < p.input.rows ? p.input.width : 0) {}
+
+  __device__ __forceinline__ bool holds(int64_t at) const { return at < end; }
+  __device__ __forceinline__ int64_t offset(int64_t at, int64_t stride) const {
+    return row * stride + at;
+  }
+
+  template <typename Write>
+  __device__ __forceinline__ void quantize(float amax, bool leads, Write write) const {
+    const float scale = fp8_scale(amax, p.limit.get(), p.format);
+    if (leads) p.scales[row] = scale;
+    if (amax < 1e30f) {
+      // A product and one Newton step round as the division does, at a third of its cost, as long
+      // as nothing overflows. The signs are arranged to keep -0.
+      const float reciprocal = 1.0f / scale;
+      write([=](float x) {
+        const float estimate = x * reciprocal;
+        return fmaf(-fmaf(estimate, scale, -x), reciprocal, estimate);
+      });
+    } else {
+      write([=](float x) { return x / scale; });
+    }
+  }
+};
+
+// Its rows lie a power of two of places apart, which spares a division.
+struct Block {
+  const QuantizeTiles& p;
+  int64_t down, across, width, end;
+  int shift;
+
+  __device__ __forceinline__ Block(const QuantizeTiles& p, int64_t index)
+      : p(p), down(index / p.tiles_across), across(index % p.tiles_across) {
+    shift = 64 - __clzll(p.tile_width - 1);
+    width = min(p.tile_width, p.input.width - across * p.tile_width);
+    end = clamp(p.input.rows - down * p.tile_rows, 0, p.tile_rows) << shift;
+  }
+
+  __device__ __forceinline__ int64_t column(int64_t at) const {
+    return at - (at >> shift << shift);
+  }
+  __device__ __forceinline__ bool holds(int64_t at) const { return at < end && column(at) < width; }
+  __device__ __forceinline__ int64_t offset(int64_t at, int64_t stride) const {
+    return (down * p.tile_rows + (at >> shift)) * stride + across * p.tile_width + column(at);
+  }
+
+  template <typename Write>
+  __device__ __forceinline__ void quantize(float amax, bool leads, Write write) const {
+    const float multiplier = fp8_multiplier(amax, p.limit.get());
+    if (leads)
+      p.scales[down * p.scale_stride_down + across * p.scale_stride_across] = 1 / multiplier;
+    write([=](float x) { return x * multiplier; });
+  }
+};
+
+// A team of threads shares a tile. What does not fit their registers is read twice.
+template <typename Tile, typename T, int kWidth, int kHeld, __nv_fp8_interpretation_t kFormat>
+__global__ void __launch_bounds__(1024)
+    quantize_tiles_kernel(const __grid_constant__ QuantizeTiles p, int team) {
+  using Input = Vector<T, kWidth>;
+  enter_kernel();
+  const int lane = threadIdx.x & (team - 1);
+  const int64_t index = global_thread() >> (__ffs(team) - 1);
+  const Tile tile(p, index);
+  const int first = lane * kWidth, step = team * kWidth;
+  const auto load = [&](int64_t at) {
+    const T* from = static_cast<const T*>(p.input.data) + tile.offset(at, p.input.stride);
+    return tile.holds(at) ? Input::load(from) : Input{};
+  };
+
+  Input held[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = load(first + i * step);
+  float amax = 0;
+#pragma unroll 2
+  for (int64_t at = first + kHeld * step; at < tile.end; at += step) {
+    amax = fmaxf(amax, magnitude(load(at)));
+  }
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) amax = fmaxf(amax, magnitude(held[i]));
+  amax = largest_in_team(amax, team);
+  if (index >= p.tiles_down * p.tiles_across) return;
+
+  tile.quantize(amax, lane == 0, [&](auto rescale) {
+    const auto store = [&](int64_t at, const Input& values) {
+      if (!tile.holds(at)) return;
+      quantize<kFormat>(values, rescale).store(p.output + tile.offset(at, p.input.width));
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) store(first + i * step, held[i]);
+#pragma unroll 1
+    for (int64_t at = first + kHeld * step; at < tile.end; at += step) store(at, load(at));
+  });
+}
+
+}  // namespace
+
+void launch_quantize_tiles(const Gpu& gpu, const QuantizeTiles& p) {
+  const bool rows = p.tiling == Tiling::kRows;
+  const int64_t tiles = p.tiles_down * p.tiles_across;
+  const int64_t places = rows ? p.tile_width : p.tile_rows * std::bit_ceil<uint64_t>(p.tile_width);
+  dispatch_float(p.input_dtype, [&]<typename T>() {
+    const bool aligned =
+        p.input.vectorizable<T>() && aligned_to(kVectorBytes, p.tile_width * sizeof(T));
+    dispatch_vector<T>(aligned, [&]<int kWidth>() {
+      // Blocks need more registers for their places, and so hold few vectors however many they are.
+      const QuantizePlan plan = plan_quantize(rows ? tiles : 1, places / kWidth, gpu.sm_count);
+      dispatch_int<4, 8>(plan.held, [&]<int kHeld>() {
+        const auto kernel = !rows ? quantize_tiles_kernel<Block, T, kWidth, kHeld, __NV_E4M3>
+                            : p.format == DType::kE4M3
+                                ? quantize_tiles_kernel<Row, T, kWidth, kHeld, __NV_E4M3>
+                                : quantize_tiles_kernel<Row, T, kWidth, kHeld, __NV_E5M2>;
+        launch(gpu, kernel, ceil_div(tiles, plan.threads / plan.threads_per_row), plan.threads, p,
+               plan.threads_per_row);
+      });
+    });
+  });
+}
+
+}  // namespace oprack
