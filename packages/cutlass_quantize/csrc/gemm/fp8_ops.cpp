@@ -122,17 +122,6 @@ BlockScales block_scales(Call& call, const Tensor& scales, const char* name, int
   return {fp32_data(call, scales), height, depth, k_first ? 1 : along, k_first ? down : 1};
 }
 
-// The same scales, one for each row. Where the large tiles' lanes copy one scale many times, the
-// product takes a tenth longer on an H100.
-BlockScales for_each_row(Call& call, const BlockScales& blocks, const Tensor& scales) {
-  using namespace torch::stable;
-  const Tensor spread =
-      call.empty({scales.size(1), scales.size(0), blocks.rows}, ScalarType::Float);
-  call.copy(spread, unsqueeze(transpose(scales, 0, 1), 2));
-  check_size(call, spread.numel(), "the number of scales");
-  return {fp32_data(call, spread), 1, blocks.depth, 1, static_cast<int>(spread.stride(0))};
-}
-
 Tensor multiply_blocks(Call& call, const Tensor& XQ, const Tensor& WQ, const Tensor& x_scale,
                        const Tensor& w_scale, int64_t block_m, int64_t block_n, int64_t block_k,
                        bool k_first) {
@@ -140,7 +129,6 @@ Tensor multiply_blocks(Call& call, const Tensor& XQ, const Tensor& WQ, const Ten
   Gemm& g = product.gemm;
   g.x_blocks = block_scales(call, x_scale, "x_scale", g.m, g.k, block_m, block_k, k_first);
   g.w_blocks = block_scales(call, w_scale, "w_scale", g.n, g.k, block_n, block_k, k_first);
-  if (g.m >= 1024 && g.x_blocks.rows > 1) g.x_blocks = for_each_row(call, g.x_blocks, x_scale);
   return product.run();
 }
 
