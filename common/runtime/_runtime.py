@@ -83,6 +83,17 @@ def call(op: Any, *arguments: Any) -> Any:
         return op._op(*arguments)
 
 
+class _QuickPacket(torch._ops.OpOverloadPacket):
+    """Does for callers of `torch.ops.oprack.<name>` what `call` does."""
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        tracks = _grad_enabled() and _any_requires_grad(*arguments, **keywords)
+        if tracks or _is_compiling() or _in_transform():
+            return self._op(*arguments, **keywords)
+        with _BelowAutograd():
+            return self._op(*arguments, **keywords)
+
+
 def fake(name: str) -> Callable[[Function], Function]:
     """Register the decorated function as the op's fake and meta kernel."""
 
@@ -104,6 +115,7 @@ def gradient(
 ) -> None:
     """Register the op's gradient, as `torch.library.register_autograd` takes it."""
     torch.library.register_autograd(f"oprack::{name}", backward, setup_context=setup, lib=library)
+    getattr(ops, name).__class__ = _QuickPacket
 
 
 def by_position(ctx: Any, gradients: dict[int, Any]) -> tuple[Any, ...]:

@@ -275,6 +275,22 @@ class Conformance:
         actual = torch.export.load(file).module()(tensors_in(to_device(sample, device)))
         assert_same_bits(actual, self.call(*to_device(sample, device)))
 
+    def test_keywords_fx_and_torchscript(self, plain: Arguments, device: str) -> None:
+        """Of `torch.ops.oprack.<name>`, as callers write it, without an overload."""
+        given = self.op._schema.arguments[: len(plain)]
+        parameters = ", ".join(f"{each.name}: {each.type.annotation_str}" for each in given)
+        keywords = ", ".join(f"{each.name}={each.name}" for each in given)
+        body = f"torch.ops.oprack.{self.name}({keywords})"
+        eager = eval(f"lambda {', '.join(each.name for each in given)}: {body}")
+        scripted = torch.jit.CompilationUnit(f"def call({parameters}):\n return {body}\n").call
+        for prepare in (tuple, self.with_grad):
+            expected = self.call(*prepare(to_device(plain, device)))
+            for call in (eager, torch.fx.symbolic_trace(eager), scripted):
+                arguments = prepare(to_device(plain, device))
+                actual = self.outcome(call(*arguments), arguments)
+                assert_same_bits(actual, expected)
+                assert [t.requires_grad for t in actual] == [t.requires_grad for t in expected]
+
     def test_meta(self, sample: Arguments) -> None:
         if self.waits(*sample):
             with pytest.raises(RuntimeError, match="data-dependent"):
