@@ -17,4 +17,10 @@ void free_pinned(void* memory) {
   if (cudaFreeHost(memory) != cudaSuccess) cudaGetLastError();
 }
 
+bool is_pinned_or_managed(const Gpu&, const void* memory) {
+  cudaPointerAttributes attributes;
+  check_cuda(cudaPointerGetAttributes(&attributes, memory));
+  return attributes.type == cudaMemoryTypeHost || attributes.type == cudaMemoryTypeManaged;
+}
+
 }  // namespace oprack

@@ -9,5 +9,6 @@ namespace oprack {
 // Returns null if the host has no such room.
 void* allocate_pinned(const Gpu& gpu, int64_t bytes);
 void free_pinned(void* memory);  // Waits for the GPU.
+bool is_pinned_or_managed(const Gpu& gpu, const void* memory);
 
 }  // namespace oprack

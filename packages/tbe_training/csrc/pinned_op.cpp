@@ -1,4 +1,4 @@
-// The op that allocates MANAGED tables.
+// The ops that allocate and recognize MANAGED tables.
 #include "arguments.h"
 #include "pinned.h"
 
@@ -23,11 +23,23 @@ Tensor pinned_empty(const Tensor& like, int64_t count) {
   return result;
 }
 
+bool is_uvm_tensor(const Tensor& t) {
+  Call call("is_uvm_tensor", t);
+  bool result = false;
+  call.run([] {},
+           [&](const auto& gpu) {
+             result = t.numel() > 0 && is_pinned_or_managed(gpu, t.const_data_ptr());
+           });
+  return result;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
   m.def("_tbe_pinned_empty(Tensor like, int count) -> Tensor");
+  m.def("is_uvm_tensor(Tensor t) -> bool");
 }
 OPRACK_IMPL("_tbe_pinned_empty", pinned_empty)
+OPRACK_IMPL("is_uvm_tensor", is_uvm_tensor)
 
 }  // namespace oprack

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tbe_twin import ADAM, FUSED, Twin, batch_for, build, name_of, stored
 
-from oprack.tbe_training import EmbOptimType, PoolingMode, SparseType
+from oprack.tbe_training import EmbOptimType, PoolingMode, SparseType, is_uvm_tensor
 from oprack.testing import assert_same_bits
 
 SHAPES, MIXED = [(50, 8), (7, 8), (90, 8)], ["managed", "cuda", "managed"]
@@ -52,6 +52,18 @@ def test_trains_to_the_same_bits_as_on_the_device(where, optimizer, width, optio
             output.square().sum().backward()
             results.append([output, weights.grad, stored(module)])
         assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_only_cuda_tensors_are_uvm_tensors(where):
+    assert is_uvm_tensor(torch.ones(3, device=where)) is False
+
+
+@pytest.mark.gpu
+def test_managed_tables_are_uvm_tensors():
+    tables = build(SHAPES, MIXED).split_embedding_weights()
+    others = [tables[0].clone(), tables[0][:0], tables[0].cpu().pin_memory()]
+    assert [is_uvm_tensor(t) for t in tables + others] == [True, False, True, False, False, False]
 
 
 @pytest.mark.gpu

@@ -1,6 +1,8 @@
 """Training through the module: eager, compiled and captured."""
 
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -84,6 +86,18 @@ def test_ddp_accepts_the_placeholder(tmp_path, finds_unused):
             twin.train_both(*batch_for(module, 9), call=wrapped)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_kept_loss_keeps_the_tables_only_while_it_can_train_them():
+    module = build(SHAPES)
+    loss, weights = module(*batch_for(module, 4)).sum(), weakref.ref(module.weights_host)
+    del module
+    for retain in (True, False):
+        loss.backward(retain_graph=retain)
+        gc.collect()
+        assert (weights() is not None) == retain
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        loss.backward()
 
 
 def test_a_second_derivative_is_an_error():

@@ -58,7 +58,7 @@ def test_missing_forward_features_are_refused_by_name(name):
         (
             [(4, 4, EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CUDA)],
             {},
-            "location=MANAGED_CACHING",
+            "the UVM cache, location=MANAGED_CACHING",
         ),
         ([(4, 4, *PLACES["managed"])], {"optimizer": "none"}, "MANAGED with optimizer=NONE"),
         ([(4, 4, *PLACES["cpu"]), (4, 8, *PLACES["cpu"])], {"optimizer": "none"}, "one width"),
@@ -81,6 +81,13 @@ def test_missing_forward_features_are_refused_by_name(name):
 def test_bad_constructor_arguments(specs, options, message):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         SplitTableBatchedEmbeddingBagsCodegen(specs, **options)
+
+
+def test_sparse_types_have_fbgemms_numbers_and_sizes():
+    assert [SparseType.from_int(n).bit_rate() for n in range(9)] == [32, 16, 8, 4, 2, 16, 8, 4, 8]
+    assert all(SparseType.from_int(member.as_int()) is member for member in SparseType)
+    with pytest.raises(ValueError, match="no SparseType has the number -1"):
+        SparseType.from_int(-1)
 
 
 def test_takes_foreign_enums_and_hints():

@@ -12,6 +12,7 @@ from .enums import (
     SparseType,
     WeightDecayMode,
 )
+from .managed import is_uvm_tensor
 from .split_tables import SplitTableBatchedEmbeddingBagsCodegen
 
 __all__ = [
@@ -26,5 +27,6 @@ __all__ = [
     "WeightDecayMode",
     "build_info",
     "check_errors",
+    "is_uvm_tensor",
     "self_test",
 ]

@@ -13,6 +13,7 @@ from ._runtime import ops
 
 _lookup = ops._tbe_lookup.default
 _update = ops._tbe_update.default
+_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Settings(NamedTuple):
@@ -89,9 +90,9 @@ def _forward(
 
 
 def _table_gradient(
-    weights: Tensor, shared: tuple[Any, ...], sample_weights: Tensor | None, ctx: Any
+    weights: Tensor, shared: tuple[Any, ...], sample_weights: Tensor | None, others: Any
 ) -> Tensor:
-    _, settings, batch_sizes, widths, unique_rows = ctx.others
+    _, settings, batch_sizes, widths, unique_rows = others
     if settings.backward == "dense":
         gradient = torch.zeros_like(weights)
         _update(gradient, *shared, 0, None, None, sample_weights, batch_sizes, widths)
@@ -128,7 +129,10 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         indices, offsets, snapshot, *weighted = ctx.saved_tensors
-        tables, settings, batch_sizes, widths, _ = ctx.others
+        tables, settings, batch_sizes, widths, _ = others = ctx.others
+        placeholder = ctx.placeholder
+        if placeholder is not None and not _retains_graph():
+            ctx.others = ctx.placeholder = None  # Or a loss that is kept would keep the tables.
         weights, managed, fused = tables.weights, tables.managed, settings.backward == "fused"
         sample_weights = weighted[0] if weighted else None
         weighs = sample_weights is not None and ctx.needs_input_grad[1]
@@ -155,14 +159,14 @@ class _Lookup(torch.autograd.Function):
         if not ctx.needs_input_grad[0]:  # The tables are frozen.
             return None, sample_gradient, None
         if not fused:
-            return _table_gradient(weights, shared, sample_weights, ctx), sample_gradient, None
+            return _table_gradient(weights, shared, sample_weights, others), sample_gradient, None
 
         rare: tuple[Any, ...] = ()
         if batch_sizes or not (managed is sample_weights is tables.state2 is None):
             rare = (managed, sample_weights, batch_sizes, widths, *tables[-3:])
         _update(weights, *shared, optimizer, tables.state, *rare)
         # The placeholder gets an empty gradient, except where that would only be added to another.
-        adds = ctx.placeholder is not None and ctx.placeholder.grad is not None
+        adds = placeholder is not None and placeholder.grad is not None
         if adds and torch.autograd._is_checkpoint_valid():  # Not under `torch.autograd.grad`.
             return None, sample_gradient, None
         return snapshot.new_empty(0), sample_gradient, None

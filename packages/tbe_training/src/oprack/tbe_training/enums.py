@@ -1,6 +1,7 @@
 """FBGEMM's option enums, with its names and values, including members that oprack refuses."""
 
 import enum
+import string
 
 import torch
 
@@ -56,6 +57,12 @@ class EmbOptimType(enum.Enum):
     PARTIAL_ROWWISE_LAMB = "partial_row_wise_lamb"
     ROWWISE_ADAGRAD = "row_wise_adagrad"
     NONE = "none"
+    SHAMPOO = "shampoo"
+    SHAMPOO_V2 = "shampoo_v2"
+    MADGRAD = "madgrad"
+    EXACT_ROWWISE_WEIGHTED_ADAGRAD = "exact_row_wise_weighted_adagrad"
+    ENSEMBLE_ROWWISE_ADAGRAD = "ensemble_row_wise_adagrad"
+    EMAINPLACE_ROWWISE_ADAGRAD = "ema_in_place_row_wise_adagrad"
 
 
 class SparseType(enum.Enum):
@@ -71,6 +78,15 @@ class SparseType(enum.Enum):
 
     def as_int(self) -> int:
         return list(SparseType).index(self)
+
+    @staticmethod
+    def from_int(ty: int) -> "SparseType":
+        if not 0 <= ty < len(SparseType):
+            raise ValueError(f"no SparseType has the number {ty}")
+        return list(SparseType)[ty]
+
+    def bit_rate(self) -> int:
+        return int(self.value.lstrip(string.ascii_lowercase))
 
     def as_dtype(self) -> torch.dtype:
         if self not in _DTYPES:

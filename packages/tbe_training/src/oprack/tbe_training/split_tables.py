@@ -38,6 +38,8 @@ def _placement(
     known = [location for locations in _LOCATIONS.values() for location in locations]
     locations, computes = [], set()
     for _, _, location, compute in specs:
+        if location == EmbeddingLocation.MANAGED_CACHING:
+            options.refuse("the UVM cache, location=MANAGED_CACHING,", "MANAGED or DEVICE")
         locations.append(options.choose("location", location, EmbeddingLocation, known))
         compute = options.choose("compute device", compute, ComputeDevice, _LOCATIONS)
         if locations[-1] not in _LOCATIONS[compute]:
