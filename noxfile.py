@@ -12,7 +12,8 @@ nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
-FEATURES = sorted(file.parent.name for file in ROOT.glob("packages/*/pyproject.toml"))
+PACKAGES = sorted(file.parent.name for file in ROOT.glob("packages/*/pyproject.toml"))
+FEATURES = [name for name in PACKAGES if (ROOT / "packages" / name / "csrc").exists()]
 
 
 def install_groups(session: nox.Session, *groups: str) -> None:
@@ -26,10 +27,16 @@ def install_oprack(session: nox.Session, features: list[str], *groups: str) -> N
         session.install("--force-reinstall", "--no-deps", f"./{folder}")
 
 
+def install_torchrec(session: nox.Session) -> None:
+    """Without the fbgemm-gpu that it asks for."""
+    install_groups(session, "torchrec-needs")
+    session.install("--quiet", "--no-deps", *nox.project.dependency_groups(PROJECT, "torchrec"))
+
+
 def split_features(session: nox.Session) -> tuple[list[str], list[str]]:
     """Separate the arguments after `--` into package names and the rest."""
-    named = [word for word in session.posargs if word in FEATURES]
-    return named, [word for word in session.posargs if word not in FEATURES]
+    named = [word for word in session.posargs if word in PACKAGES]
+    return named, [word for word in session.posargs if word not in PACKAGES]
 
 
 @nox.session
@@ -43,16 +50,20 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run all tests, or one package's: `-- moe_gather`. Other arguments go to pytest."""
     named, rest = split_features(session)
-    install_oprack(session, named or FEATURES, "test", "clients")
+    everything = not named or not set(named) <= set(FEATURES)
+    install_oprack(session, PACKAGES if everything else named, "test", "clients")
+    if everything:
+        install_torchrec(session)
     session.run("pytest", *(f"packages/{feature}/tests" for feature in named), *rest)
 
 
 @nox.session
 def oracle(session: nox.Session) -> None:
-    """Compare the jagged and permute ops with fbgemm-gpu-cpu. Arguments go to pytest."""
-    features = ["jagged_cumsum", "permute_embeddings"]
-    install_oprack(session, features, "test", "oracle")
-    folders = [f"packages/{feature}/tests" for feature in features]
+    """Compare ops, and TorchRec's checkpoints, with fbgemm-gpu-cpu. Arguments go to pytest."""
+    compared = ["jagged_cumsum", "permute_embeddings"]
+    install_oprack(session, [*compared, "tbe_training", "fbgemm_compat"], "test", "oracle")
+    install_torchrec(session)
+    folders = [*(f"packages/{name}/tests" for name in compared), "ci/tests/test_torchrec.py"]
     session.run("pytest", *folders, "--fbgemm", "-m", "fbgemm and not gpu", *session.posargs)
 
 
@@ -65,7 +76,7 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def wheels(session: nox.Session) -> None:
-    """Build a wheel and an sdist of everything into dist/."""
+    """Build a wheel and an sdist of everything into dist/; fbgemm_compat's go to dist/compat/."""
     install_groups(session, "torch", "build")
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
     session.run("python", "ci/build_dist.py", "dist")
@@ -114,8 +125,9 @@ def lint(session: nox.Session) -> None:
 def typecheck(session: nox.Session) -> None:
     """Run mypy on all source but the tests."""
     install_groups(session, "torch", "build", "test", "clients", "typecheck")
-    roots = ["common/src", *(f"packages/{feature}/src" for feature in FEATURES)]
-    env = {"MYPYPATH": os.pathsep.join([*roots, "common", "ci", "docs/examples"])}
+    roots = ["common/src", *(f"packages/{name}/src" for name in PACKAGES)]
+    folders = ["common", "ci", "docs/examples", "packages/fbgemm_compat/benchmarks"]
+    env = {"MYPYPATH": os.pathsep.join([*roots, *folders])}
     scripts = [*ROOT.glob("ci/*.py"), *ROOT.glob("packages/*/benchmarks/*.py")]
     sources = ["common/oprack_build", "docs/examples", "noxfile.py", *map(str, scripts)]
     session.run("mypy", *roots, *sources, env=env)

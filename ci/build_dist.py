@@ -1,4 +1,7 @@
-"""Build a wheel and an sdist of the root package, oprack-core and every op wheel."""
+"""Build a wheel and an sdist of every package.
+
+oprack-fbgemm-compat goes into the subfolder compat/, so that `pip install *.whl` leaves it out.
+"""
 
 import os
 import subprocess
@@ -12,7 +15,8 @@ def build_all(checkout: Path, output: Path) -> None:
     # A released root package pins its siblings, where one in a checkout points at their folders.
     env = {**os.environ, "OPRACK_PIN_SIBLINGS": "1"}
     for folder in [checkout, checkout / "common", *sorted(checkout.glob("packages/*/"))]:
-        command = [sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", str(output)]
+        target = output / "compat" if folder.name == "fbgemm_compat" else output
+        command = [sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", str(target)]
         subprocess.run([*command, str(folder)], env=env, check=True)
 
 

@@ -14,6 +14,9 @@ import time
 import venv
 import zipfile
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from build_dist import ROOT, build_all
@@ -30,6 +33,15 @@ for entry in found.values():
     build = module.build_info()
     assert ("+cu" if build["cuda"] else "+cpu") in build["version"], build
     module.self_test("cpu")
+"""
+# Prints what `torch.ops.fbgemm` gives with jagged_cumsum and without moe_gather.
+RUN_COMPAT = """
+import fbgemm_gpu.sparse_ops, torch
+print(torch.ops.fbgemm.asynchronous_complete_cumsum(torch.tensor([2])))
+try:
+    torch.ops.fbgemm.index_shuffling
+except AttributeError as error:
+    print(error)
 """
 
 
@@ -54,21 +66,18 @@ def snapshot(target: Path) -> None:
     run("git", *author, "commit", "-qm", "Snapshot", cwd=target)
 
 
-def try_install(
-    label: str, requirements: list[str | Path], features: list[str], core: bool
-) -> None:
+@contextmanager
+def installed(label: str, *requirements: str | Path) -> Iterator[Callable[..., str]]:
+    """A new environment, as a function that runs its Python."""
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
         venv.create(home, symlinks=True)
         site = next(home.glob("lib/python*/site-packages"))
         (site / "base.pth").write_text(sysconfig.get_path("purelib"))
-        python = home / "bin" / "python"
-        run(python, "-m", "pip", "install", *requirements, cwd=home)
-        run(python, "-c", RUN_FEATURES, *features, cwd=home)
-        if core:
-            report = run(home / "bin" / "oprack", "doctor", cwd=home)
-            assert report.count("self-test: passed") == len(features), report
+        python = partial(run, home / "bin" / "python", cwd=home)
+        python("-m", "pip", "install", *requirements)
+        yield python
     print(f"ok  {label} ({time.monotonic() - start:.0f} s)", flush=True)
 
 
@@ -82,28 +91,41 @@ def main(scratch: Path) -> None:
     checkout, dist = scratch / "checkout", scratch / "dist"
     snapshot(checkout)
     url = f"git+{checkout.as_uri()}"
-    features = sorted(folder.name for folder in checkout.glob("packages/*/"))
+    features = sorted(folder.parent.name for folder in checkout.glob("packages/*/csrc"))
     build_all(checkout, dist)
-    wheels = sorted(dist.glob("*.whl"))
-    check_no_shared_files(wheels)
+    check_no_shared_files(sorted(dist.rglob("*.whl")))
+
+    def ways(name: str) -> dict[str, str | Path]:
+        return {
+            "folder": checkout / "packages" / name,
+            "git URL": f"{url}#subdirectory=packages/{name}",
+            "wheel": next(dist.rglob(f"oprack_{name}-*.whl")),
+            "sdist": next(dist.rglob(f"oprack_{name}-*.tar.gz")),
+        }
 
     for feature in sys.argv[1:] or features:
-        ways: dict[str, str | Path] = {
-            "folder": checkout / "packages" / feature,
-            "git URL": f"{url}#subdirectory=packages/{feature}",
-            "wheel": next(dist.glob(f"oprack_{feature}-*.whl")),
-            "sdist": next(dist.glob(f"oprack_{feature}-*.tar.gz")),
-        }
-        for way, requirement in ways.items():
-            try_install(f"{feature} alone, from its {way}", [requirement], [feature], core=False)
+        for way, requirement in ways(feature).items():
+            with installed(f"{feature} alone, from its {way}", requirement) as python:
+                python("-c", RUN_FEATURES, feature)
+    for way, requirement in ways("fbgemm_compat").items():
+        one_wheel = ways("jagged_cumsum")["wheel"]
+        with installed(f"fbgemm_compat, from its {way}", requirement, one_wheel) as python:
+            output = python("-c", RUN_COMPAT)
+            assert "tensor([0, 2])" in output and "oprack-moe-gather" in output, output
     together: dict[str, list[str | Path]] = {
         "the root folder": [checkout],
         "the root git URL": [url],
-        "all wheels": [*wheels],
+        "all wheels": [*dist.glob("*.whl")],
         "all sdists": [*dist.glob("*.tar.gz")],
     }
     for way, requirements in together.items():
-        try_install(f"everything, from {way}", requirements, features, core=True)
+        with installed(f"everything, from {way}", *requirements) as python:
+            python("-c", RUN_FEATURES, *features)
+            report = python(
+                "-c", "import subprocess as s; s.check_call('bin/oprack doctor'.split())"
+            )
+            assert report.count("self-test: passed") == len(features), report
+            assert "fbgemm_gpu  none\n" in report, report
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The build hook of oprack-core: record which wheel holds which op."""
+"""Record which wheel holds which op, for the wheels that do discovery."""
 
 import json
 import sys
@@ -13,21 +13,22 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # hatch loads this file outs
 from oprack_build.links import include_link_targets
 from oprack_build.manifest import public_ops
 
-CATALOG = "src/oprack/core/catalog.json"
-
 
 class CatalogHook(BuildHookInterface[Any]):
+    """The option `catalog` is the file to write."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         if not (root / "PKG-INFO").exists():  # An sdist has no siblings, and brings its catalog.
+            checkout = Path(__file__).resolve().parents[2]
             catalog = {
-                load_toml(str(project))["project"]["name"]: {
-                    "feature": project.parent.name,
-                    "ops": public_ops(project.parent),
+                load_toml(str(sources.with_name("pyproject.toml")))["project"]["name"]: {
+                    "feature": sources.parent.name,
+                    "ops": public_ops(sources.parent),
                 }
-                for project in sorted(root.parent.glob("packages/*/pyproject.toml"))
+                for sources in sorted(checkout.glob("packages/*/csrc"))
             }
-            (root / CATALOG).write_text(json.dumps(catalog, indent=1))
-        build_data["artifacts"].append(CATALOG)
+            (root / self.config["catalog"]).write_text(json.dumps(catalog, indent=1))
+        build_data["artifacts"].append(self.config["catalog"])
         if self.target_name == "sdist":
             include_link_targets(root, build_data)

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from oprack.core import fbgemm_provider
+
 
 @dataclass
 class Race:
@@ -72,6 +74,8 @@ def find_peer(name: str) -> Any:
     """Import a module of FBGEMM, or say once that it is missing and return None."""
     logging.disable(logging.WARNING)  # Its import logs a line per library.
     try:
+        if fbgemm_provider() == "oprack":
+            raise ImportError("oprack stands in for it")
         return importlib.import_module(name)
     except Exception as error:  # One built for another torch fails in many ways.
         print(f"FBGEMM is not usable ({name}: {error}); racing PyTorch alone.", file=sys.stderr)

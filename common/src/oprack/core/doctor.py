@@ -9,6 +9,7 @@ from typing import Any
 from .diagnosis import Problem, System, reinstall_command, system_problems, wheel_problems
 from .discovery import Plugin, list_plugins
 from .probe import MARK
+from .provider import examine_provider
 
 NO_WHEELS = "No op wheel is installed. In an oprack checkout, `pip install .` installs them all."
 
@@ -68,6 +69,9 @@ def doctor() -> int:
     print(f"driver  {system.driver or 'none'}")
     print(f"GPU     {gpus or 'none'}")
     problems = _show(system_problems(system))
+    provider, provider_problems = examine_provider()
+    print(f"fbgemm_gpu  {provider}")
+    problems += _show(provider_problems)
     plugins = list_plugins()
     if not plugins:
         print(f"\n{NO_WHEELS}")

@@ -6,6 +6,8 @@ import hypothesis
 import pytest
 import torch
 
+from oprack.core import fbgemm_provider
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--large", action="store_true", help="run the tests above 2^31 elements")
@@ -13,6 +15,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--fbgemm") and fbgemm_provider() == "oprack":
+        raise pytest.UsageError("--fbgemm needs FBGEMM itself, but oprack stands in for it")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "large: needs up to 70 GB of memory; run with --large")
     config.addinivalue_line("markers", "fbgemm: needs FBGEMM installed; run with --fbgemm")

@@ -1,0 +1,1 @@
+../../../../../common/src/oprack/core/discovery.py

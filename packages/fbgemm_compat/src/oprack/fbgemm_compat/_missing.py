@@ -1,0 +1,80 @@
+"""What FBGEMM has and oprack lacks, by feature."""
+
+from typing import Any, NoReturn
+
+_SSD, _INFERENCE = "SSD or key-value tables", "quantized inference"
+
+OPS = {
+    _INFERENCE: [
+        "FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf",
+        "all_to_one_device",
+        "block_bucketize_sparse_features_inference",
+        "merge_pooled_embeddings",
+        "sum_reduce_to_one",
+    ],
+    _SSD: ["block_bucketize_sparse_features_2d_weights"],
+    "UVM cache": [
+        "lfu_cache_populate",
+        "linearize_cache_indices",
+        "lru_cache_populate",
+        "lxu_cache_flush",
+        "lxu_cache_lookup",
+    ],
+    "UVM tensors other than MANAGED tables": ["new_managed_tensor", "new_unified_tensor"],
+    "zero-collision hashing": ["create_zch_buffer", "zero_collision_hash"],
+    "in-training embedding pruning (ITEP)": [
+        "init_address_lookup",
+        "prune_embedding_tables",
+        "remap_indices_update_utils",
+    ],
+    "batched or preshuffled INT4 GEMMs": [
+        "bf16i4bf16_rowwise_batched",
+        "bf16i4bf16_shuffled",
+        "bf16i4bf16_shuffled_batched",
+        "f8i4bf16_shuffled",
+        "preshuffle_i4",
+    ],
+}
+
+# Classes and functions, which clients import whether they use them or not.
+NAMES = {
+    _INFERENCE: ["IntNBitTableBatchedEmbeddingBagsCodegen", "rounded_row_size_in_bytes"],
+    _SSD: [
+        "EvictionPolicy",
+        "KVEmbeddingInference",
+        "KVZCHParams",
+        "KVZCHTBEConfig",
+        "PartiallyMaterializedTensor",
+        "SSDTableBatchedEmbeddingBags",
+    ],
+    "quantized comms": ["QuantizationContext", "QuantizedCommCodec"],
+    "TBE statistics reporting": ["TBEStatsReporterConfig"],
+    "counter-based or global weight decay": [
+        "CounterBasedRegularizationDefinition",
+        "CowClipDefinition",
+        "GlobalWeightDecayDefinition",
+    ],
+    "batched or preshuffled INT4 GEMMs": ["quantize_int4_preshuffle"],
+    "Triton row quantizer, only the op quantize_fp8_per_row": ["quantize_fp8_row"],
+}
+
+
+def lacks(feature: str) -> str:
+    return (
+        f"oprack stands in for FBGEMM here, and has no {feature}. To use FBGEMM, install it and "
+        "leave OPRACK_REPLACE_FBGEMM unset."
+    )
+
+
+def _placeholder(name: str, feature: str) -> type:
+    """A class of its own, for clients to subclass and test for, that cannot be called."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(f"{name}: {lacks(feature)}")
+
+    return type(name, (), {"__new__": refuse, "__module__": __name__, "__doc__": lacks(feature)})
+
+
+globals().update(
+    {name: _placeholder(name, feature) for feature in NAMES for name in NAMES[feature]}
+)
