@@ -1,0 +1,224 @@
+"""One rank of the runs in torchrec_cases.py. It imports nothing of oprack's.
+
+torchrun ... torchrec_worker.py <device> <results file> train
+torchrun ... torchrec_worker.py <device> <results file> checkpoints <folder to save> [<to resume>]
+"""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import fbgemm_gpu
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+import torchrec
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.streamable import Pipelineable
+from torchrec_cases import (
+    CASES,
+    CHECKPOINTED,
+    EPS,
+    KEYS,
+    RATE,
+    STEPS,
+    TABLES,
+    WIDTH,
+    batch_of,
+    initial_state,
+    loss_of,
+)
+
+OPTIMIZERS = {
+    "sgd": (torch.optim.SGD, {}),
+    "rowwise_adagrad": (RowWiseAdagrad, {"eps": EPS}),
+    "adam": (torch.optim.Adam, {"eps": EPS}),
+}
+
+
+@dataclass
+class Batch(Pipelineable):
+    features: torchrec.KeyedJaggedTensor
+    targets: torch.Tensor
+
+    def to(self, device, non_blocking=False):
+        return Batch(self.features.to(device), self.targets.to(device))
+
+    def record_stream(self, stream):
+        self.features.record_stream(stream)
+        self.targets.record_stream(stream)
+
+
+def batch(case, step):
+    features, targets = batch_of(case, step, dist.get_rank())
+    ids, lengths, weights, bags_of_samples = zip(*features.values(), strict=True)
+    options = {"weights": torch.cat(weights)} if case.weighted else {}
+    if case.variable_batch:
+        options["stride_per_key_per_rank"] = [[len(each)] for each in lengths]
+        options["inverse_indices"] = (KEYS, torch.stack(bags_of_samples))
+    ids, lengths = (torch.cat(parts).to(case.index_dtype) for parts in (ids, lengths))
+    return Batch(torchrec.KeyedJaggedTensor(KEYS, ids, lengths=lengths, **options), targets)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        kind = torchrec.EmbeddingBagConfig if case.pooled else torchrec.EmbeddingConfig
+        configs = [
+            kind(name=name, num_embeddings=rows, embedding_dim=WIDTH, feature_names=features)
+            for name, (rows, features, _) in TABLES.items()
+        ]
+        self.pooled, meta = case.pooled, torch.device("meta")
+        if case.pooled:
+            for config in configs:
+                config.pooling = torchrec.PoolingType[case.pooling_of(config.name).upper()]
+            self.tables = torchrec.EmbeddingBagCollection(configs, case.weighted, meta)
+        else:
+            self.tables = torchrec.EmbeddingCollection(configs, meta)
+        self.head = torch.nn.Parameter(torch.zeros(len(KEYS) * WIDTH, device=DEVICE))
+
+    def forward(self, batch):
+        found = self.tables(batch.features)
+        embeddings = [
+            found[key] if self.pooled else found[key].to_padded_dense(3).sum(1) for key in KEYS
+        ]
+        loss = loss_of(embeddings, self.head, batch.targets)
+        return loss, loss.detach()
+
+
+def local_parts(model):
+    """(name, the part's place in the whole, its values) for what this rank holds."""
+    for key, tensor in model.state_dict().items():
+        name = key.removesuffix(".weight").rpartition(".")[2]
+        if not isinstance(tensor, ShardedTensor):
+            yield name, ..., tensor
+            continue
+        for shard in tensor.local_shards():
+            corner, sizes = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+            place = tuple(slice(at, at + size) for at, size in zip(corner, sizes, strict=True))
+            yield name, place, shard.tensor
+
+
+def build(case, seed=0):
+    model, ranks = Model(case), dist.get_world_size()
+    kind, options = OPTIMIZERS[case.optimizer]
+    apply_optimizer_in_backward(kind, model.tables.parameters(), {"lr": RATE, **options})
+    placed = {}
+    if case.sharding:
+        types = {f"embedding_table_{what}_type": case.index_dtype for what in ("index", "offset")}
+        sharder = EmbeddingBagCollectionSharder if case.pooled else EmbeddingCollectionSharder
+        kernel = case.compute_kernel if DEVICE.type == "cuda" else None
+        placements = {
+            # Each rank gets a SUM and a MEAN table.
+            "table_wise": lambda i: sharding_plan.table_wise(i % ranks, compute_kernel=kernel),
+            "row_wise": lambda i: sharding_plan.row_wise(),
+            "column_wise": lambda i: sharding_plan.column_wise([i % ranks, (i + 1) % ranks]),
+            "data_parallel": lambda i: sharding_plan.data_parallel(),
+        }
+        sharder = sharder(fused_params=types)
+        plan = sharding_plan.construct_module_sharding_plan(
+            model.tables,
+            {name: placements[case.sharding](i) for i, name in enumerate(TABLES)},
+            sharder,
+            device_type=DEVICE.type,
+        )
+        placed = {"plan": ShardingPlan({"tables": plan}), "sharders": [sharder]}
+    model = DistributedModelParallel(model, device=DEVICE, **placed)
+    state = initial_state(seed)
+    for name, place, values in local_parts(model):
+        values.detach().copy_(state[name][place])
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    dense_sgd = KeyedOptimizerWrapper(dense, lambda values: torch.optim.SGD(values, lr=RATE))
+    return model, CombinedOptimizer([model.fused_optimizer, dense_sgd])
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def train(case, model, optimizer, steps):
+    """Return the losses as [step, rank]."""
+    batches, losses = (batch(case, step) for step in steps), []
+    if case.pipelined:
+        pipeline = TrainPipelineSparseDist(model, optimizer, DEVICE)
+        losses = [pipeline.progress(batches) for _ in steps]
+        assert pipeline._pipelined_modules
+    for each in batches:
+        optimizer.zero_grad()
+        loss, value = model(each.to(DEVICE))
+        loss.backward()
+        optimizer.step()
+        losses.append(value)
+    return torch.stack(from_all_ranks(torch.stack(losses).cpu()), dim=1)
+
+
+def run(case):
+    model, optimizer = build(case)
+    buffers = []
+
+    def note_buffer(module, arguments, keywords):
+        buffers.append(keywords.get("vbe_output"))
+
+    for lookup in model.module.tables._lookups:
+        for module in lookup.modules():
+            if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
+                module.register_forward_pre_hook(note_buffer, with_kwargs=True)
+    losses = train(case, model, optimizer, range(STEPS))
+    state = {name: torch.full_like(values, torch.nan) for name, values in initial_state().items()}
+    mine = [(name, place, values.detach().cpu()) for name, place, values in local_parts(model)]
+    for parts in from_all_ranks(mine):
+        for name, place, values in parts:
+            state[name][place] = values
+    return {
+        "losses": losses,
+        "state": state,
+        "shardings": sorted({p.sharding_type for p in model.plan.plan["tables"].values()}),
+        "shared_output_calls": sum(buffer is not None for buffer in buffers),
+    }
+
+
+def save_and_resume(name, save_in, resume_from=None):
+    """The losses of the second half of training, run on from the first and from a checkpoint."""
+    case, later = CHECKPOINTED[name], range(STEPS // 2, STEPS)
+    model, optimizer = build(case)
+    train(case, model, optimizer, range(STEPS // 2))
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    checkpoint.save(state, checkpoint_id=f"{save_in}/{name}")
+    results = {"uninterrupted": train(case, model, optimizer, later)}
+    if resume_from:
+        model, optimizer = build(case, seed=1)
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        checkpoint.load(state, checkpoint_id=f"{resume_from}/{name}")
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        results["resumed"] = train(case, model, optimizer, later)
+    return results
+
+
+if __name__ == "__main__":
+    device, output, job, *folders = sys.argv[1:]
+    DEVICE = torch.device("cpu")
+    if device == "cuda":
+        DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(DEVICE)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    if job == "train":
+        results = {name: run(case) for name, case in CASES.items()}
+    else:
+        results = {name: save_and_resume(name, *folders) for name in CHECKPOINTED}
+    results["on oprack"] = from_all_ranks("oprack" in fbgemm_gpu.__version__)
+    if dist.get_rank() == 0:
+        torch.save(results, output)
+    dist.destroy_process_group()
