@@ -79,6 +79,7 @@ def test_managed_collision_maps_large_ids_and_trains(torchrec, tmp_path):
     from torchrec.distributed.types import ShardingPlan
     from torchrec.modules import mc_modules
     from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+    from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
     meta, tables = torch.device("meta"), configs(torchrec)
     policy = mc_modules.DistanceLFU_EvictionPolicy()
@@ -87,6 +88,7 @@ def test_managed_collision_maps_large_ids_and_trains(torchrec, tmp_path):
         torchrec.EmbeddingBagCollection(tables, device=meta),
         mc_modules.ManagedCollisionCollection(mappers, tables),
     )
+    apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})
     ids, lengths = torch.tensor([10**9, 10**12, 10**15, 10**9]), torch.ones(4, dtype=torch.int64)
     features = torchrec.KeyedJaggedTensor(["a", "b"], ids, lengths=lengths)
     targets = torch.tensor([[1.0], [-1.0]])
@@ -99,7 +101,7 @@ def test_managed_collision_maps_large_ids_and_trains(torchrec, tmp_path):
         sharded = DistributedModelParallel(
             model, device=torch.device("cpu"), plan=ShardingPlan({"": plan})
         )
-        for _ in range(300):
+        for _ in range(50):
             pooled = sharded(features)[0].values()
             (pooled - targets).square().sum().backward()
     finally:
