@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import nox
@@ -65,6 +66,28 @@ def oracle(session: nox.Session) -> None:
     install_torchrec(session)
     folders = [*(f"packages/{name}/tests" for name in compared), "ci/tests/test_torchrec.py"]
     session.run("pytest", *folders, "--fbgemm", "-m", "fbgemm and not gpu", *session.posargs)
+
+
+@nox.session
+def asan(session: nox.Session) -> None:
+    """Feed generated bad input to CPU builds under AddressSanitizer. Arguments go to pytest."""
+    flags = "-fsanitize=address"
+    session.env.update(CXXFLAGS=f"{flags} -O1", LDFLAGS=flags, CUDA_VISIBLE_DEVICES="")
+    session.env["TORCH_CUDA_ARCH_LIST"] = ""
+    install_oprack(session, FEATURES, "test", "clients")
+    # Python is not instrumented, so the runtime must come first; it needs libstdc++ beside it.
+    compiler = os.environ.get("CXX", "c++")
+    libraries = [
+        subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+    }
+    folders = [f"packages/{feature}/tests" for feature in FEATURES]
+    chosen = ["-k", "bad or damaged or matches_reference", "-m", "not gpu", "--capture=sys"]
+    session.run("pytest", *folders, *chosen, *session.posargs, env=env)
 
 
 @nox.session

@@ -98,7 +98,18 @@ def fake(name: str) -> Callable[[Function], Function]:
     """Register the decorated function as the op's fake and meta kernel."""
 
     def register(function: Function) -> Function:
-        torch.library.register_fake(f"oprack::{name}", function, lib=library)
+        def checked(*arguments: Any) -> Any:
+            # One meta tensor brings a call here, where it would quietly do nothing to the others.
+            leaves = torch.utils._pytree.tree_leaves(arguments)
+            devices = {str(leaf.device) for leaf in leaves if isinstance(leaf, torch.Tensor)}
+            if len(devices) > 1:
+                raise RuntimeError(f"{name}: its tensors are on {' and '.join(sorted(devices))}")
+            try:
+                return function(*arguments)
+            except (IndexError, ValueError, ZeroDivisionError) as error:
+                raise RuntimeError(f"{name}: the sizes of its arguments do not fit") from error
+
+        torch.library.register_fake(f"oprack::{name}", checked, lib=library)
         return function
 
     return register

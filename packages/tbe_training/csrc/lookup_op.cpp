@@ -11,16 +11,20 @@ int64_t* checked_counter(const Call& call, const Tensor& counter, const char* na
   return counter.mutable_data_ptr<int64_t>();
 }
 
-std::tuple<Tensor, Tensor> lookup(
-    const Tensor& weights, const Tensor& features, const Numbers& layout, const Tensor& indices,
-    const Tensor& offsets, int64_t pooling_mode, int64_t bounds_mode, const Tensor& hyperparameters,
-    const Tensor& bad_count, std::optional<ScalarType> output_dtype, const MaybeTensor& managed,
-    const MaybeTensor& sample_weights, const Numbers& batch_sizes, const Numbers& widths,
-    const MaybeTensor& step, const MaybeTensor& rounding_state, bool dense) {
+std::tuple<Tensor, Tensor> lookup(const Tensor& weights, const Tensor& features,
+                                  const Numbers& layout, const Tensor& indices,
+                                  const Tensor& offsets, int64_t pooling_mode, int64_t bounds_mode,
+                                  const Tensor& hyperparameters, const Tensor& bad_count,
+                                  std::optional<ScalarType> output_dtype,
+                                  const MaybeTensor& managed, const MaybeTensor& sample_weights,
+                                  const std::optional<Numbers>& batch_sizes,
+                                  const std::optional<Numbers>& widths, const MaybeTensor& step,
+                                  const MaybeTensor& rounding_state, bool dense) {
   Call call(dense ? kDenseModule : kModule, weights);
-  const Inputs in(
-      call, {weights, features, layout, managed},
-      {indices, offsets, pooling_mode, bounds_mode, sample_weights, batch_sizes, widths});
+  const Numbers none;
+  const Inputs in(call, {weights, features, layout, managed},
+                  {indices, offsets, pooling_mode, bounds_mode, sample_weights,
+                   batch_sizes ? *batch_sizes : none, widths ? *widths : none});
   const bool fatal = bounds_mode == kFatal;
   call.check(!fatal || !call.capturing(),
              "bounds_check_mode FATAL waits for the GPU, so it cannot be captured in a CUDA graph");
@@ -68,12 +72,13 @@ std::tuple<Tensor, Tensor> lookup(
 }  // namespace
 
 // Exported programs hold this op: extend its schema only with defaulted arguments.
+// The lists are optional because AOTInductor passes an empty one as None.
 STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
   m.def(
       "_tbe_lookup(Tensor weights, Tensor features, SymInt[] layout, Tensor indices, "
       "Tensor offsets, int pooling_mode, int bounds_mode, Tensor hyperparameters, "
       "Tensor(a!) bad_count, ScalarType? output_dtype, Tensor? managed=None, "
-      "Tensor? sample_weights=None, SymInt[] batch_sizes=[], SymInt[] widths=[], "
+      "Tensor? sample_weights=None, SymInt[]? batch_sizes=None, SymInt[]? widths=None, "
       "Tensor(b!)? step=None, Tensor(c!)? rounding_state=None, bool dense=False) "
       "-> (Tensor, Tensor)");
 }

@@ -57,6 +57,7 @@ class TableOp(Conformance):
     differentiable = None
     index_arguments = (3, 4)
     contiguous_arguments = (0, 1, 7)
+    trusted_arguments = ("features", "layout", "widths", "optimizer")
     compare = staticmethod(assert_close)
 
     def suits(self, case):

@@ -12,6 +12,8 @@ from oprack.core import fbgemm_provider
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--large", action="store_true", help="run the tests above 2^31 elements")
     parser.addoption("--fbgemm", action="store_true", help="run the comparisons with FBGEMM")
+    parser.addoption("--soak", action="store_true", help="look for leaks over 100,000 calls")
+    parser.addoption("--bad-inputs", type=int, default=100, help="how many to generate per op")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -20,6 +22,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "large: needs up to 70 GB of memory; run with --large")
     config.addinivalue_line("markers", "fbgemm: needs FBGEMM installed; run with --fbgemm")
+    config.addinivalue_line("markers", "soak: makes 100,000 calls; run with --soak")
     hypothesis.settings.register_profile(
         "oprack",
         derandomize=True,
@@ -34,9 +37,20 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    for mark in ("large", "fbgemm"):
+    for mark in ("large", "fbgemm", "soak"):
         if item.get_closest_marker(mark) and not item.config.getoption(f"--{mark}"):
             pytest.skip(f"needs --{mark}")
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    reports = terminalreporter.stats.get("passed", [])
+    counts = [v for report in reports for key, v in report.user_properties if key == "bad inputs"]
+    for where in sorted({device for device, _, _ in counts}):
+        trials, refusals = zip(*(row[1:] for row in counts if row[0] == where), strict=True)
+        terminalreporter.write_line(
+            f"generated bad input on {where}: {sum(trials)} calls in {len(trials)} tests; "
+            f"{sum(refusals)} refused, the rest still valid"
+        )
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -22,6 +22,8 @@ def _plan(op: str, keys: Names, lengths: Widths, groups: Names) -> tuple[list[in
         for name, width in zip(names, widths, strict=True):
             if width < 0:
                 raise ValueError(f"{op}: lengths gives {name!r} the negative width {width}")
+            if column + width >= 2**31:
+                raise ValueError(f"{op}: lengths[{tensor}] adds up to 2^31 or more")
             if name not in places:
                 places[name] = (tensor, column, width)
             column += width

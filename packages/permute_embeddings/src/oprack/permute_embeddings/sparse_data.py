@@ -131,7 +131,7 @@ def _save_segments(ctx: Any, inputs: tuple[Any, ...], output: Permuted) -> None:
 def _save_flat(ctx: Any, inputs: tuple[Any, ...], output: Permuted) -> None:
     permute, lengths, values, stride, *rest = inputs
     if stride == 0:  # No key can be told from another, and none has a value.
-        permute = permute[:0]
+        permute = permute.new_empty(0)
     by_key = lengths.reshape(lengths.numel() // torch.sym_max(stride, 1), stride)
     _save_keys(ctx, (permute, by_key, values, stride, *rest), output)
 

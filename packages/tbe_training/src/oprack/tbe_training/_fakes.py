@@ -24,11 +24,11 @@ def _lookup(
     output_dtype: torch.dtype | None,
     managed: Tensor | None = None,
     sample_weights: Tensor | None = None,
-    batch_sizes: Sequence[int] = (),
-    widths: Sequence[int] = (),
+    batch_sizes: Sequence[int] | None = None,
+    widths: Sequence[int] | None = None,
     *_: Any,
 ) -> tuple[Tensor, Tensor]:
-    if batch_sizes:
+    if batch_sizes and widths:
         ranks = len(batch_sizes) // len(widths)
         shape = [sum(size * widths[i // ranks] for i, size in enumerate(batch_sizes))]
     elif pooling_mode == PoolingMode.NONE:

@@ -41,7 +41,8 @@ def place_blocks(buffer: Tensor, packed: Tensor, starts: Tensor, batch: Batch) -
         for rank in range(ranks)
         for feature, width in enumerate(batch.widths)
     ]
-    starts = starts.to(buffer.device, non_blocking=True)
+    if starts.is_cpu:
+        starts = starts.to(buffer.device, non_blocking=True)
     place: Callable[..., Tensor] = _PlaceBlocks.apply
     if torch.compiler.is_compiling():  # Which cannot trace `mark_dirty`.
         return buffer.copy_(place(buffer, packed, starts, sizes, False))

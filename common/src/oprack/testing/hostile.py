@@ -1,0 +1,144 @@
+"""The part of the conformance suite that treats an op badly."""
+
+import contextlib
+import itertools
+import random
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from .damage import damage
+from .description import Arguments, Description
+from .memory import assert_no_growth, with_growing_memory
+from .tensors import as_bytes, assert_same_bits, map_tensors, tensors_in, to_device
+
+_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
+
+
+def is_refused(call: Callable[[], object], package: ModuleType, what: str) -> bool:
+    """Whether `call` raises, which it may only with an error that names an op or a module."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                call()
+            finally:
+                package.check_errors()
+    except _REFUSALS as error:
+        culprit = str(error).partition(":")[0]
+        named = hasattr(torch.ops.oprack, culprit) or hasattr(package, culprit)
+        by_dispatcher = "oprack::" in str(error)
+        assert named or by_dispatcher, f"damage to {what} gave an unclear error: {error!r}"
+        return True
+    return False
+
+
+class _Calls(torch.utils.data.Dataset[Any]):
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.call = call
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, _: int) -> Any:
+        return self.call()
+
+
+class Hostile(Description):
+    def with_backward(self, *arguments: Any) -> list[Tensor]:
+        """The results, and then the gradients if there are any."""
+        if not self.differentiable:
+            return self.call(*arguments)
+        arguments = self.with_grad(map_tensors(Tensor.detach, arguments))
+        results = self.call(*arguments)
+        if tracked := [result for result in results if result.requires_grad]:
+            leaves = [tensor for tensor in tensors_in(arguments) if tensor.requires_grad]
+            seeds = [torch.ones_like(result) for result in tracked]
+            results += tensors_in(torch.autograd.grad(tracked, leaves, seeds, allow_unused=True))
+        return [result.detach() for result in results]
+
+    def test_generated_bad_input(
+        self, device: str, pytestconfig: pytest.Config, record_property: Callable[..., None]
+    ) -> None:
+        """Under a sanitizer, this also shows that every access stays in bounds."""
+        plain, *others = (make() for make in self.samples().values())
+        small = [plain, *(s for s in others if sum(t.numel() for t in tensors_in(s)) < 50_000)]
+        expected = self.call(*to_device(plain, device))
+        names = [argument.name for argument in self.op._schema.arguments]
+        rng, refusals = random.Random(0), 0
+        for trial in range(trials := pytestconfig.getoption("--bad-inputs")):
+            arguments = list(to_device(rng.choice([plain, rng.choice(small)]), device))
+            positions = [
+                at for at in range(len(arguments)) if names[at] not in self.trusted_arguments
+            ]
+            what = f"{damage(rng, arguments, positions)}, in trial {trial},"
+            call = partial(self.with_backward, *arguments)
+            if is_refused(call, self.package, what):
+                refusals += 1
+                assert_same_bits(self.call(*to_device(plain, device)), expected)
+        assert refusals
+        record_property("bad inputs", (device, trials, refusals))
+
+    def test_two_threads_on_two_streams(self, device: str) -> None:
+        def repeat(arguments: Arguments) -> list[list[Tensor]]:
+            stream = torch.cuda.Stream() if device == "cuda" else None
+            with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+                copies = [to_device(arguments, device) for _ in range(20)]
+                together.wait()
+                return [self.with_backward(*copy) for copy in copies]
+
+        makers = list(self.samples().values())
+        samples, together = (
+            [makers[0](), makers[1 % len(makers)]()],
+            threading.Barrier(2, timeout=60),
+        )
+        with ThreadPoolExecutor(2) as pool:
+            by_thread = list(pool.map(repeat, samples))
+        torch.get_device_module(device).synchronize()
+        for sample, results in zip(samples, by_thread, strict=True):
+            assert_same_bits(results, [self.with_backward(*to_device(sample, device))] * 20)
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+    def test_autocast_changes_nothing(
+        self, plain: Arguments, device: str, dtype: torch.dtype
+    ) -> None:
+        with torch.autocast(device, dtype):
+            actual = self.with_backward(*to_device(plain, device))
+        assert_same_bits(actual, self.with_backward(*to_device(plain, device)))
+
+    @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+    def test_in_a_forked_data_loader_worker(self, plain: Arguments, device: str) -> None:
+        """The worker runs on the CPU, after its parent has run the op on `device`."""
+        self.call(*to_device(plain, device))
+        expected = self.call(*to_device(plain, "cpu"))
+        calls = _Calls(lambda: [as_bytes(result) for result in self.call(*plain)])
+        loader = torch.utils.data.DataLoader(
+            calls, None, num_workers=1, multiprocessing_context="fork", timeout=60
+        )
+        assert_same_bits(list(loader), [as_bytes(result) for result in expected])
+
+    @pytest.mark.gpu
+    def test_out_of_memory_then_recovery(self, plain: Arguments) -> None:
+        """Each allocation fails in turn. A call that fails changes none of its arguments."""
+        expected, arguments = self.call(*to_device(plain, "cuda")), to_device(plain, "cuda")
+        actual, _ = with_growing_memory(
+            lambda: self.call(*arguments),
+            lambda: assert_same_bits(to_device(arguments, "cpu"), plain),
+            "cuda",
+        )
+        assert_same_bits(actual, expected)
+
+    @pytest.mark.soak
+    def test_memory_does_not_grow(self, plain: Arguments, device: str) -> None:
+        """Every tenth call has a backward."""
+        arguments = to_device(plain, device)
+        calls = itertools.cycle([self.with_backward, *[self.op] * 9])
+        assert_no_growth(lambda: next(calls)(*arguments), device)

@@ -1,0 +1,92 @@
+"""Running out of memory on purpose, and looking for leaks."""
+
+import ctypes
+import gc
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+SOAK_CALLS = 100_000
+
+
+def _host_bytes_in_use() -> int:
+    """By malloc's own count, which unlike the resident size hides no leak in freed memory."""
+
+    class Usage(ctypes.Structure):
+        _fields_ = [(f"field{i}", ctypes.c_size_t) for i in range(10)]
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Usage
+    gc.collect()
+    usage = mallinfo()
+    return usage.field4 + usage.field7 + 32 * sys.getallocatedblocks()  # Mapped, heap and Python.
+
+
+def assert_no_growth(call: Callable[[], object], device: str) -> None:
+    def run(calls: int) -> tuple[int, int]:
+        for _ in range(calls):
+            call()
+        torch.get_device_module(device).synchronize()
+        return _host_bytes_in_use(), torch.cuda.memory_allocated() if device == "cuda" else 0
+
+    (host_before, gpu_before), (host, gpu) = run(2000), run(SOAK_CALLS)
+    assert gpu <= gpu_before
+    assert host - host_before < 2 * SOAK_CALLS  # The smallest leak is 16 bytes a call.
+
+
+@contextmanager
+def _gpu_limit() -> Iterator[Callable[[int], None]]:
+    """A new stream whose only memory is one segment of the allocator, at first taken."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ballast = [torch.empty(512, dtype=torch.uint8, device="cuda") for _ in range(4096)]
+
+        def allow(step: int) -> None:
+            kept = 4096 - max(step, int(1.15**step) - 1)
+            torch.cuda.set_per_process_memory_fraction(1e-12 if kept > 0 else 1.0)
+            del ballast[max(kept, 0) :]
+
+        try:
+            yield allow
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            torch.cuda.synchronize()
+
+
+@contextmanager
+def _host_limit() -> Iterator[Callable[[int], None]]:
+    """Python needs some room, so only allocations of megabytes can be made to fail."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+
+    def allow(step: int) -> None:
+        ctypes.CDLL(None).malloc_trim(0)
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + int(2**22 * 1.3**step), before[1]))
+
+    try:
+        yield allow
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def with_growing_memory(
+    call: Callable[[], Result], after_failure: Callable[[], None], device: str
+) -> tuple[Result, int]:
+    """Give `call` more memory until it has enough. Return its result, and how often it failed."""
+    gc.collect()
+    with _gpu_limit() if device == "cuda" else _host_limit() as allow:
+        for failures in range(70):
+            allow(failures)
+            try:
+                return call(), failures
+            except RuntimeError as error:
+                assert "out of memory" in str(error) or "can't allocate" in str(error), error
+            after_failure()
+    raise AssertionError("the call never had enough memory")
