@@ -1,6 +1,7 @@
 """One model that uses all five wheels, through each of torch's compilers."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,6 +88,14 @@ def test_export(model, program, device, tmp_path):
     inputs = batch(21, device)
     with torch.no_grad():
         assert_agree(torch.export.load(tmp_path / "model.pt2").module()(*inputs), model(*inputs))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it was exported by torch 2.13")
+def test_what_0_2_0_exported_still_runs():
+    saved = Path(__file__).with_name("saved")
+    inputs, expected = torch.load(saved / "0.2.0-ranker-results.pt")
+    with torch.no_grad():
+        assert_agree(torch.export.load(saved / "0.2.0-ranker.pt2").module()(*inputs), expected)
 
 
 def test_aot_inductor(model, program, device, tmp_path):

@@ -18,9 +18,11 @@ from oprack.tbe_training import (
 SGD, ADAGRAD = EmbOptimType.EXACT_SGD, EmbOptimType.EXACT_ROWWISE_ADAGRAD
 ADAM = EmbOptimType.ADAM
 FUSED = [
-    kind
-    for kind in EmbOptimType
-    if kind not in (EmbOptimType.SGD, EmbOptimType.ROWWISE_ADAGRAD, EmbOptimType.NONE)
+    EmbOptimType[name]
+    for name in (
+        *("EXACT_SGD", "LAMB", "ADAM", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "LARS_SGD"),
+        *("PARTIAL_ROWWISE_ADAM", "PARTIAL_ROWWISE_LAMB"),
+    )
 ]
 PLACES = {
     "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU),

@@ -212,8 +212,9 @@ def test_compiled_training_with_sample_weights(device):
         twin.train_both(indices, offsets, weights, call=compiled)
 
 
-def test_export_with_a_dynamic_batch(device):
-    module = build(SHAPES, device)
+@pytest.mark.parametrize("output", [SparseType.FP32, SparseType.FP16], ids=name_of)
+def test_export_with_a_dynamic_batch(device, output):
+    module = build(SHAPES, device, output_dtype=output)
     shapes = ({0: torch.export.Dim("ids")}, {0: 2 * torch.export.Dim("batch") + 1})
     file = io.BytesIO()
     torch.export.save(

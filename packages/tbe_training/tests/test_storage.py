@@ -175,6 +175,25 @@ def test_what_0_1_0_saved_still_works(device):
         Twin(module).train_both(*batch_for(module, 10))
 
 
+@pytest.mark.parametrize("kind", ["adam", "dense"])
+def test_what_0_2_0_saved_resumes_as_it_did(kind):
+    """Per kind, the file has a pickled module, its `state_dict`, a batch, and the step's result."""
+    pickled, state, batch, expected = torch.load(SAVED / "0.2.0.pt", weights_only=False)[kind]
+    if kind == "adam":
+        loaded = build(SHAPES, **ROUNDED_ADAM)
+    else:
+        loaded = DenseTableBatchedEmbeddingBagsCodegen(SHAPES, use_cpu=True)
+    loaded.load_state_dict(state)
+    for module in (loaded, pickled):
+        output = module(*batch)
+        output.square().sum().backward()
+        assert_close(output, expected["output"])
+        if kind == "dense":
+            assert_close(module.weights.grad, expected["gradient"])
+        for name, values in module.state_dict().items():
+            assert_close(values, expected[name])
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it was exported by torch 2.13")
 def test_what_0_1_0_exported_still_runs():
     program = torch.export.load(SAVED / "0.1.0-exported.pt2")

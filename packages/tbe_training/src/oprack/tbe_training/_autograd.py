@@ -74,7 +74,9 @@ def _forward(
             rounding_state,
             backward == "dense",
         )
-    return _lookup(
+    # AOTInductor of torch 2.11 garbles a dtype argument, so exported programs cast afterwards.
+    exports = torch.compiler._is_exporting_flag  # 2.11 traces `is_exporting()` as always true.
+    output, snapshot = _lookup(
         weights,
         features,
         layout,
@@ -84,9 +86,10 @@ def _forward(
         bounds_mode,
         hyperparameters,
         bad_count,
-        output_dtype,
+        None if exports else output_dtype,
         *rare,
     )
+    return output.to(output_dtype) if exports else output, snapshot
 
 
 def _table_gradient(

@@ -73,7 +73,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         feature_table_map: the table of each feature; by default, one feature per table.
         weights_precision, output_dtype: FP32, FP16 or BF16.
         optimizer: applied once per backward to each row that was looked up, with the row's
-            gradient summed over the batch. The package's README has the formulas. With NONE the
+            gradient summed over the batch. The manual has the formulas. With NONE the
             tables are one parameter, [all rows, width], that gets a sparse gradient.
         stochastic_rounding: store 16-bit weights without bias, so that small steps add up. The
             noise is seeded by `torch.manual_seed`, as it stands when the module is built.
