@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def is_refused(call: Callable[[], object], package: ModuleType, what: str) -> bo
             finally:
                 package.check_errors()
     except _REFUSALS as error:
-        culprit = str(error).partition(":")[0]
+        culprit = re.split("[ :]", str(error))[0]
         named = hasattr(torch.ops.oprack, culprit) or hasattr(package, culprit)
         by_dispatcher = "oprack::" in str(error)
         assert named or by_dispatcher, f"damage to {what} gave an unclear error: {error!r}"
@@ -96,10 +97,8 @@ class Hostile(Description):
                 return [self.with_backward(*copy) for copy in copies]
 
         makers = list(self.samples().values())
-        samples, together = (
-            [makers[0](), makers[1 % len(makers)]()],
-            threading.Barrier(2, timeout=60),
-        )
+        samples = [makers[0](), makers[1 % len(makers)]()]
+        together = threading.Barrier(2, timeout=60)
         with ThreadPoolExecutor(2) as pool:
             by_thread = list(pool.map(repeat, samples))
         torch.get_device_module(device).synchronize()
@@ -129,11 +128,12 @@ class Hostile(Description):
     def test_out_of_memory_then_recovery(self, plain: Arguments) -> None:
         """Each allocation fails in turn. A call that fails changes none of its arguments."""
         expected, arguments = self.call(*to_device(plain, "cuda")), to_device(plain, "cuda")
-        actual, _ = with_growing_memory(
+        actual, failures = with_growing_memory(
             lambda: self.call(*arguments),
             lambda: assert_same_bits(to_device(arguments, "cpu"), plain),
             "cuda",
         )
+        assert failures or self.mutated_arguments
         assert_same_bits(actual, expected)
 
     @pytest.mark.soak

@@ -23,7 +23,7 @@ def _plan(op: str, keys: Names, lengths: Widths, groups: Names) -> tuple[list[in
             if width < 0:
                 raise ValueError(f"{op}: lengths gives {name!r} the negative width {width}")
             if column + width >= 2**31:
-                raise ValueError(f"{op}: lengths[{tensor}] adds up to 2^31 or more")
+                raise ValueError(f"{op}: lengths[{tensor}] adds up to more than int32 holds")
             if name not in places:
                 places[name] = (tensor, column, width)
             column += width
