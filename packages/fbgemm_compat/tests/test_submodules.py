@@ -27,6 +27,12 @@ def test_every_name_resolves_to_one_object():
     assert seen["OptimType"] is tbe_training.EmbOptimType
 
 
+def test_submodules_are_attributes_also_after_a_reload(fbgemm_gpu, monkeypatch):
+    monkeypatch.setenv("OPRACK_REPLACE_FBGEMM", "1")
+    config = importlib.reload(fbgemm_gpu).tbe.config.optimizer_config
+    assert config.WeightDecayMode is tbe_training.WeightDecayMode
+
+
 def test_unknown_names_fail_as_usual():
     assert importlib.util.find_spec("fbgemm_gpu.sll") is None
     assert importlib.util.find_spec("fbgemm_gpu.tbe.ss") is None

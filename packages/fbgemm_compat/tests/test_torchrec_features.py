@@ -2,9 +2,12 @@
 
 import copy
 import importlib
+import inspect
 
 import pytest
 import torch
+
+from oprack import tbe_training as tbe
 
 
 @pytest.fixture
@@ -47,14 +50,16 @@ def test_unsharded_fused_tables_train_as_plain_ones(torchrec, features, device):
     torch.testing.assert_close(fused(features).values(), plain(features).values())
 
 
-def test_converting_the_precision_of_tables(torchrec, device):
+@pytest.mark.parametrize(
+    "location", ["HOST", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("DEVICE", "MANAGED"))]
+)
+def test_converting_the_precision_of_tables(torchrec, location):
     from torchrec.distributed.utils import _convert_weights
 
-    from oprack import tbe_training as tbe
-
-    place = (tbe.EmbeddingLocation.MANAGED, tbe.ComputeDevice.CUDA)
-    if device == "cpu":
-        place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+    if location == "MANAGED" and "is_uvm_tensor" not in inspect.getsource(_convert_weights):
+        pytest.skip("this TorchRec cannot convert tables in host memory")
+    device = "cpu" if location == "HOST" else "cuda"
+    place = (tbe.EmbeddingLocation[location], tbe.ComputeDevice[device.upper()])
     tables = tbe.SplitTableBatchedEmbeddingBagsCodegen([(2, 4, *place)])
     tables.init_embedding_weights_uniform(1 / 3, 1 / 3)
     for name in ("weights_host", "weights_dev", "weights_uvm"):

@@ -1,5 +1,6 @@
 """`torch.ops.fbgemm`: each op of the installed wheels, and a reason for each other name."""
 
+import functools
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ def _alias(name: str, op: Any) -> None:
     torch.ops.fbgemm._dir.append(name)
 
 
+@functools.cache  # An op can be defined only once, but a module can be reloaded.
 def alias_ops() -> None:
     """A wheel that does not load is a warning here, and an error where its ops are used."""
     load_all()

@@ -97,8 +97,14 @@ _PREFIX = "fbgemm_gpu."
 _load = functools.cache(load)
 
 
+def _is_provided(module: str) -> bool:
+    return any(f"{_PREFIX}{known}.".startswith(f"{module}.") for known in MODULES)
+
+
 def _look_up(module: ModuleType, sources: dict[str, str], name: str) -> Any:
     """On first use, so that a name whose wheel is absent keeps no other from being imported."""
+    if _is_provided(submodule := f"{module.__name__}.{name}"):
+        return importlib.import_module(submodule)
     if name not in sources:
         raise AttributeError(f"module {module.__name__!r}, from oprack, has no attribute {name!r}")
     source = sources[name]
@@ -112,18 +118,16 @@ def _look_up(module: ModuleType, sources: dict[str, str], name: str) -> Any:
 
 class _Importer(Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if any(f"{_PREFIX}{known}.".startswith(f"{name}.") for known in MODULES):
-            return ModuleSpec(name, self, is_package=True)
-        return None
+        return ModuleSpec(name, self, is_package=True) if _is_provided(name) else None
 
     def exec_module(self, module: ModuleType) -> None:
+        """With an empty path, it has no submodule of an installed FBGEMM's."""
         sources = MODULES.get(module.__name__.removeprefix(_PREFIX), {})
-        vars(module).update(
-            __all__=list(sources), __getattr__=functools.partial(_look_up, module, sources)
-        )
+        look_up = functools.partial(_look_up, module, sources)
+        vars(module).update(__path__=[], __all__=list(sources), __getattr__=look_up)
 
 
 def provide_submodules(top: ModuleType) -> None:
-    """Make `top` a package of these modules, and of none of an installed FBGEMM's."""
-    top.__path__ = []
-    sys.meta_path.append(_Importer())
+    importer = _Importer()
+    importer.exec_module(top)
+    sys.meta_path.append(importer)
