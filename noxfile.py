@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 PACKAGES = sorted(file.parent.name for file in ROOT.glob("packages/*/pyproject.toml"))
 FEATURES = [name for name in PACKAGES if (ROOT / "packages" / name / "csrc").exists()]
+RELEASE_ARCHS = "8.0;8.9;9.0a;10.0;12.0"
 
 
 def install_groups(session: nox.Session, *groups: str) -> None:
@@ -107,7 +108,7 @@ def wheels(session: nox.Session) -> None:
 
 @nox.session
 def matrix(session: nox.Session) -> None:
-    """Install each wheel alone in clean environments, in every supported way, then all together."""
+    """Install the wheels anew, in every supported way. `-- --full` adds versions."""
     install_groups(session, "torch", "build")
     session.run("python", "ci/matrix.py", *session.posargs)
 
@@ -122,8 +123,24 @@ def cuda(session: nox.Session) -> None:
     built = sorted(map(str, output.glob("*.whl")))
     if sum("sm90a" in name for name in built) != len(FEATURES):
         session.error(f"expected {len(FEATURES)} sm_90a wheels, but got {built}")
+    session.run("python", "ci/release_checks.py", *(name for name in built if "oprack_" in name))
     session.install("--force-reinstall", "--no-deps", *built)
     session.run("oprack", "doctor")
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Build one package at its own version into dist/release/, and check it: `-- moe_gather`."""
+    folders = {"core": "common", **{name: f"packages/{name}" for name in PACKAGES}}
+    if len(session.posargs) != 1 or (name := session.posargs[0]) not in folders:
+        session.error(f"name one of: {', '.join(folders)}")
+    install_groups(session, "torch", "build")
+    output = ROOT / "dist" / "release" / name
+    shutil.rmtree(output, ignore_errors=True)
+    targets = {"TORCH_CUDA_ARCH_LIST": os.environ.get("TORCH_CUDA_ARCH_LIST", RELEASE_ARCHS)}
+    # The wheel is built from the sdist, which shows that the sdist is whole.
+    session.run("python", "-m", "build", "--outdir", str(output), folders[name], env=targets)
+    session.run("python", "ci/release_checks.py", *map(str, output.glob("*.whl")))
 
 
 @nox.session
@@ -152,5 +169,6 @@ def typecheck(session: nox.Session) -> None:
     folders = ["common", "ci", "docs/examples", "packages/fbgemm_compat/benchmarks"]
     env = {"MYPYPATH": os.pathsep.join([*roots, *folders])}
     scripts = [*ROOT.glob("ci/*.py"), *ROOT.glob("packages/*/benchmarks/*.py")]
-    sources = ["common/oprack_build", "docs/examples", "noxfile.py", *map(str, scripts)]
+    scripts += [*ROOT.glob("docs/examples/*.py"), *ROOT.glob("docs/examples/plugin/src/*/*.py")]
+    sources = ["common/oprack_build", "noxfile.py", *map(str, scripts)]
     session.run("mypy", *roots, *sources, env=env)

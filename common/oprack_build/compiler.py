@@ -26,7 +26,9 @@ _VERSION_FILES = {
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall"]
 # These change no result, and let loops with square roots or selections use vectors.
 _VECTOR_FLAGS = ["-fno-math-errno", "-fno-trapping-math"]
-_LINKER_OPTIONS = ["-s", "--exclude-libs=ALL", "--gc-sections"]
+_LINKER_OPTIONS = ["-s", "--version-script=exports.map", "--gc-sections"]
+# The flag does not hide the standard library's templates, nor what static libraries bring.
+_EXPORTS = "{ global: oprack_*; PyInit_*; local: *; };"
 _RULES = """
 rule cxx
   command = $cache $cxx -MMD -MF $out.d $flags -c $in -o $out
@@ -114,7 +116,8 @@ def _build_file(
     link(module, [objects.pop(_MODULE_SOURCE)], "$cxx", [], "")
     # nvcc knows where its static runtime lives.
     linker = "$nvcc -cudart=static --no-device-link" if target.archs else "$cxx"
-    torch = "-Ldeps/torch/lib -ltorch_cpu"
+    # libtorch_cpu exports some of libstdc++'s symbols too, which must not be taken from there.
+    torch = "-lstdc++ -Ldeps/torch/lib -ltorch_cpu"
     link(KERNEL_LIBRARY, [*objects.values()], linker, ["--no-undefined"], torch)
     return "\n".join(lines) + "\n"
 
@@ -132,6 +135,7 @@ def compile_package(root: Path, target: Target, dependencies: dict[str, Path]) -
         _link_folder(build / "deps" / name, folder)
     module = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
     sources = [str(path.relative_to(csrc)) for path in source_files(csrc, ".cpp", ".cu")]
+    (build / "exports.map").write_text(_EXPORTS)
     (build / "build.ninja").write_text(_build_file(sources, target, dependencies, module))
 
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
