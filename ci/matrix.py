@@ -1,39 +1,22 @@
 """Install oprack in every documented way, each time into a new environment, and run it there.
 
-The environments lie outside the checkout and see only this interpreter's packages, which must
-hold torch and pip but nothing of oprack. Name features as arguments to try only those alone.
+Name features as arguments to try only those alone. `--full` then takes the wheels through every
+supported Python and several releases of torch, which downloads some gigabytes.
 """
 
-import os
-import shutil
-import subprocess
+import re
+import shlex
 import sys
-import sysconfig
+import tarfile
 import tempfile
-import time
-import venv
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
-from build_dist import ROOT, build_all
+import matrix_versions
+from build_dist import build_all
+from environments import check_features, doctor, installed, run, snapshot
 
-# Fails unless exactly the features named as arguments are installed, and each of them works.
-RUN_FEATURES = """
-import importlib, importlib.metadata, pathlib, sys
-found = {entry.name: entry for entry in importlib.metadata.entry_points(group="oprack.ops")}
-assert sorted(found) == sys.argv[1:], found
-for entry in found.values():
-    module = importlib.import_module(entry.value)
-    assert module.__file__.startswith(sys.prefix), module.__file__
-    assert pathlib.Path(module.__file__).with_name("py.typed").exists()
-    build = module.build_info()
-    assert ("+cu" if build["cuda"] else "+cpu") in build["version"], build
-    module.self_test("cpu")
-"""
 # Prints what `torch.ops.fbgemm` gives with jagged_cumsum and without moe_gather.
 RUN_COMPAT = """
 import fbgemm_gpu.sparse_ops, torch
@@ -45,89 +28,120 @@ except AttributeError as error:
 """
 
 
-def run(*command: str | Path, cwd: Path) -> str:
-    done = subprocess.run(
-        command, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
-    if done.returncode != 0:
-        sys.exit(f"{done.stdout}\nFAILED: {' '.join(map(str, command))}")
-    return done.stdout
+class Matrix:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch, self.checkout, self.dist = scratch, scratch / "checkout", scratch / "dist"
+        snapshot(self.checkout)
+        self.url = f"git+{self.checkout.as_uri()}"
+        self.features = sorted(path.parent.name for path in self.checkout.glob("packages/*/csrc"))
+        build_all(self.checkout, self.dist)
 
+    def wheel(self, name: str) -> Path:
+        return next(self.dist.rglob(f"oprack_{name}-*.whl"))
 
-def snapshot(target: Path) -> None:
-    """Commit a copy of the working tree, so that the git installs see uncommitted work too."""
-    for name in run("git", "ls-files", "-coz", "--exclude-standard", cwd=ROOT).split("\0"):
-        if name and os.path.lexists(ROOT / name):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, target / name, follow_symlinks=False)
-    run("git", "init", "-q", cwd=target)
-    run("git", "add", "-A", cwd=target)
-    author = ["-c", "user.name=oprack", "-c", "user.email=", "-c", "commit.gpgsign=false"]
-    run("git", *author, "commit", "-qm", "Snapshot", cwd=target)
-
-
-@contextmanager
-def installed(label: str, *requirements: str | Path) -> Iterator[Callable[..., str]]:
-    """A new environment, as a function that runs its Python."""
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        home = Path(folder)
-        venv.create(home, symlinks=True)
-        site = next(home.glob("lib/python*/site-packages"))
-        (site / "base.pth").write_text(sysconfig.get_path("purelib"))
-        python = partial(run, home / "bin" / "python", cwd=home)
-        python("-m", "pip", "install", *requirements)
-        yield python
-    print(f"ok  {label} ({time.monotonic() - start:.0f} s)", flush=True)
-
-
-def check_no_shared_files(wheels: list[Path]) -> None:
-    owners = Counter(name for wheel in wheels for name in zipfile.ZipFile(wheel).namelist())
-    if shared := [name for name, count in owners.items() if count > 1]:
-        sys.exit(f"FAILED: several wheels own {shared}")
-
-
-def main(scratch: Path) -> None:
-    checkout, dist = scratch / "checkout", scratch / "dist"
-    snapshot(checkout)
-    url = f"git+{checkout.as_uri()}"
-    features = sorted(folder.parent.name for folder in checkout.glob("packages/*/csrc"))
-    build_all(checkout, dist)
-    check_no_shared_files(sorted(dist.rglob("*.whl")))
-
-    def ways(name: str) -> dict[str, str | Path]:
+    def ways(self, name: str) -> dict[str, str | Path]:
         return {
-            "folder": checkout / "packages" / name,
-            "git URL": f"{url}#subdirectory=packages/{name}",
-            "wheel": next(dist.rglob(f"oprack_{name}-*.whl")),
-            "sdist": next(dist.rglob(f"oprack_{name}-*.tar.gz")),
+            "folder": self.checkout / "packages" / name,
+            "git URL": f"{self.url}#subdirectory=packages/{name}",
+            "wheel": self.wheel(name),
+            "sdist": next(self.dist.rglob(f"oprack_{name}-*.tar.gz")),
         }
 
-    for feature in sys.argv[1:] or features:
-        for way, requirement in ways(feature).items():
+    def no_shared_files(self) -> None:
+        wheels = map(zipfile.ZipFile, self.dist.rglob("*.whl"))
+        owners = Counter(name for wheel in wheels for name in wheel.namelist())
+        if shared := [name for name, count in owners.items() if count > 1]:
+            sys.exit(f"FAILED: several wheels own {shared}")
+
+    def alone(self, feature: str) -> None:
+        for way, requirement in self.ways(feature).items():
             with installed(f"{feature} alone, from its {way}", requirement) as python:
-                python("-c", RUN_FEATURES, feature)
-    for way, requirement in ways("fbgemm_compat").items():
-        one_wheel = ways("jagged_cumsum")["wheel"]
-        with installed(f"fbgemm_compat, from its {way}", requirement, one_wheel) as python:
-            output = python("-c", RUN_COMPAT)
-            assert "tensor([0, 2])" in output and "oprack-moe-gather" in output, output
-    together: dict[str, list[str | Path]] = {
-        "the root folder": [checkout],
-        "the root git URL": [url],
-        "all wheels": [*dist.glob("*.whl")],
-        "all sdists": [*dist.glob("*.tar.gz")],
-    }
-    for way, requirements in together.items():
-        with installed(f"everything, from {way}", *requirements) as python:
-            python("-c", RUN_FEATURES, *features)
-            report = python(
-                "-c", "import subprocess as s; s.check_call('bin/oprack doctor'.split())"
+                check_features(python, feature)
+
+    def compat(self) -> None:
+        for way, requirement in self.ways("fbgemm_compat").items():
+            label = f"fbgemm_compat, from its {way}"
+            with installed(label, requirement, self.wheel("jagged_cumsum")) as python:
+                output = python("-c", RUN_COMPAT)
+                assert "tensor([0, 2])" in output and "oprack-moe-gather" in output, output
+
+    def together(self) -> None:
+        ways: dict[str, list[str | Path]] = {
+            "the root folder": [self.checkout],
+            "the root git URL": [self.url],
+            "all wheels": [*self.dist.glob("*.whl")],
+            "all sdists": [*self.dist.glob("*.tar.gz")],
+        }
+        for way, requirements in ways.items():
+            with installed(f"everything, from {way}", *requirements) as python:
+                check_features(python, *self.features)
+                assert "fbgemm_gpu  none\n" in doctor(python, len(self.features))
+
+    def previous_release(self, feature: str) -> Path | None:
+        """The package's folder, as it was just before its version last changed."""
+        project = f"packages/{feature}/pyproject.toml"
+        changes = run("git", "log", "--format=%H", "-G^release = ", "--", project).split()
+        if len(changes) < 2:
+            return None
+        archive, folder = self.scratch / "old.tar", self.scratch / f"old_{feature}"
+        run("git", "archive", "-o", archive, f"{changes[0]}^")
+        with tarfile.open(archive) as files:
+            files.extractall(folder, filter="data")
+        return folder / "packages" / feature
+
+    def mixed_versions(self) -> None:
+        """Two old wheels, of two commits, beside new ones that share their sources in common/."""
+        old = {name: self.previous_release(name) for name in ("jagged_cumsum", "moe_gather")}
+        if None in old.values():
+            print("SKIPPED mixed versions: this clone lacks the history")
+            return
+        wheels = [old.get(name) or self.wheel(name) for name in [*self.features, "core"]]
+        with installed("mixed versions, then one wheel fewer at a time", *wheels) as python:
+            listing = python("-m", "oprack.core", "list")
+            for name in old:
+                version = self.wheel(name).name.split("-")[1]
+                assert f"{name.replace('_', '-')} {version}" not in listing, listing
+            for gone, feature in enumerate(self.features):
+                check_features(python, *self.features[gone:])
+                python("-m", "pip", "uninstall", "--yes", f"oprack-{feature}")
+            check_features(python)
+
+    def plugin(self) -> None:
+        folder = self.checkout / "docs" / "examples" / "plugin"
+        wheels = [self.wheel(name) for name in ("core", "fbgemm_compat", "jagged_cumsum")]
+        with installed("a third party's plugin", folder, *wheels, "hypothesis", "pytest") as python:
+            assert "scaled-rows 1.0" in doctor(python, 2)
+            python("-c", "import fbgemm_gpu, torch; torch.ops.fbgemm.scale_rows")
+            python(
+                "-m", "pytest", "-p", "oprack.testing.plugin", folder / "tests", "-c", "/dev/null"
             )
-            assert report.count("self-test: passed") == len(features), report
-            assert "fbgemm_gpu  none\n" in report, report
+
+    def manual(self) -> None:
+        """Each block of pip commands in the manual, as it stands."""
+        for page in [self.checkout / "README.md", *sorted(self.checkout.glob("docs/*.md"))]:
+            for block in re.findall(r"```sh\n((?:pip .*\n)+)```", page.read_text(encoding="utf-8")):
+                with installed(f"the commands of {page.name}", "pip") as python:
+                    for line in block.splitlines():
+                        python("-m", *shlex.split(line, comments=True), cwd=self.checkout)
+                    python("-c", "import torchrec" if "torchrec" in block else "import oprack")
+
+
+def main(scratch: Path, arguments: list[str]) -> None:
+    matrix = Matrix(scratch)
+    matrix.no_shared_files()
+    for feature in [word for word in arguments if word != "--full"] or matrix.features:
+        matrix.alone(feature)
+    matrix.compat()
+    matrix.together()
+    matrix.mixed_versions()
+    matrix.plugin()
+    matrix.manual()
+    wheels = {name: matrix.wheel(name) for name in [*matrix.features, "core", "fbgemm_compat"]}
+    matrix_versions.beside_fbgemm(wheels, sys.executable, matrix_versions.USUAL)
+    if "--full" in arguments:
+        matrix_versions.print_table(matrix.checkout, wheels, matrix.features)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+        main(Path(temporary), sys.argv[1:])

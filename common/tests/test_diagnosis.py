@@ -50,6 +50,10 @@ def test_wheel_problems(change, build, cause, cure):
     assert cure in problem.cure
 
 
+def test_a_plugin_without_native_code_suits_any_gpu():
+    assert wheel_problems(H100, "x", {"cuda": None, "architectures": None}) == []
+
+
 def test_which_code_runs_where():
     def runs(architecture):
         return [gpu for gpu in (80, 86, 89, 90, 100) if runs_on(architecture, gpu)]

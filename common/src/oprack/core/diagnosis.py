@@ -69,6 +69,8 @@ def wheel_problems(system: System, feature: str, build: dict[str, Any]) -> list[
         problems += _driver_problems(
             system, "the wheel", build["cuda"], "rebuild with an older nvcc"
         )
+    if build["architectures"] is None:  # A plugin that runs wherever torch does.
+        return problems
     for name, arch in sorted({(gpu["name"], gpu["arch"]) for gpu in system.gpus}):
         if arch < OLDEST_ARCH:
             problems.append(Problem(f"{name} is sm_{arch}", "use sm_80 or later, or the CPU"))

@@ -47,8 +47,10 @@ def _examine(system: System, plugin: Plugin) -> list[Problem]:
     print(f"\n{plugin.wheel} {plugin.version}")
     problems = []
     if build := facts.get("build"):
-        cuda = f"CUDA {build['cuda']}, {', '.join(build['architectures'])}"
-        print(f"  built for: {cuda if build['cuda'] else 'the CPU only'}")
+        target = "any device" if build["architectures"] is None else "the CPU only"
+        if build["cuda"]:
+            target = f"CUDA {build['cuda']}, {', '.join(build['architectures'])}"
+        print(f"  built for: {target}")
         problems = wheel_problems(system, plugin.feature, build)
     if "ran" in facts:
         print(f"  self-test: passed on {' and '.join(facts['ran'])}")
