@@ -1,4 +1,4 @@
-"""The programs in docs/examples/, and the Python blocks of the READMEs."""
+"""The programs in docs/examples/."""
 
 import re
 import subprocess
@@ -28,18 +28,6 @@ def test_moe_layer():
     done = run_example("moe_layer.py")
     hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
     assert "agrees with PyTorch" + ", in a CUDA graph" * hopper in done.stdout, done.stderr
-
-
-@pytest.mark.parametrize(
-    "readme",
-    [ROOT / "README.md", ROOT / "common/README.md", *ROOT.glob("packages/*/README.md")],
-    ids=lambda path: path.parent.name,
-)
-def test_readme_code_runs(readme):
-    blocks = re.findall(r"```python\n(.*?)```", readme.read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(block, {})
 
 
 @pytest.mark.parametrize("source", ["generated", "file"])

@@ -1,0 +1,54 @@
+"""The READMEs and docs/: their code runs, their links lead somewhere, and they are up to date."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from reference import page
+
+from oprack import core
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "common/README.md"]
+PAGES += [*ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/*.md")]
+
+
+def blocks_of(path, language):
+    return re.findall(rf"```{language}\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def name_of(path):
+    return str(path.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("path", sorted(p for p in PAGES if blocks_of(p, "python")), ids=name_of)
+def test_python_blocks_run(path):
+    code = f"for block in {blocks_of(path, 'python')!r}: exec(block, {{}})"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ci_runs_every_nox_session_that_a_block_shows():
+    """The matrix runs the blocks of pip commands. `bench` needs a GPU."""
+    shown = re.findall(r"nox -s (\w+)", "".join(b for p in PAGES for b in blocks_of(p, "sh")))
+    run = " ".join(re.findall(r"^ci/nox -s (.*)", (ROOT / ".ci/run").read_text(), re.MULTILINE))
+    assert set(shown) - set(run.split()) == {"bench"}
+
+
+@pytest.mark.parametrize("path", sorted(PAGES), ids=name_of)
+def test_links(path):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for link in re.findall(r"\]\(([^)]+)\)", prose):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("feature", [plugin.feature for plugin in core.list_plugins()])
+def test_the_reference_follows_the_docstrings(feature):
+    written = (ROOT / "docs" / f"{feature}.md").read_text(encoding="utf-8")
+    assert written == page(feature, core.load(feature)), "run `python ci/reference.py`"
