@@ -96,6 +96,11 @@ struct Range {
   }
 };
 
+// From `offsets[i]` to `offsets[i + 1]`, unchecked. Both loads are in flight at once.
+OPRACK_HOST_DEVICE Range range_at(const IndexView& offsets, int64_t i) {
+  return with_pointer(offsets, [&](const auto* at) { return Range{at[i], at[i + 1]}; });
+}
+
 // The last i in [0, count) with sorted[i] <= value, or -1. It stays in bounds whatever the order.
 template <typename Sorted, typename Value>
 OPRACK_HOST_DEVICE int64_t last_at_most(const Sorted& sorted, int64_t count, Value value) {

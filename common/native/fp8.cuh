@@ -8,8 +8,8 @@
 namespace oprack {
 
 // The largest magnitude, ignoring NaN. 16-bit types are compared two at a time.
-template <typename T, int kWidth>
-__device__ __forceinline__ float magnitude(const Vector<T, kWidth>& x) {
+template <template <typename, int> class Values, typename T, int kWidth>
+__device__ __forceinline__ float magnitude(const Values<T, kWidth>& x) {
   if constexpr (sizeof(T) == 2 && kWidth > 1) {
     using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
     const Pair* pairs = reinterpret_cast<const Pair*>(&x.raw);

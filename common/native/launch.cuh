@@ -54,6 +54,14 @@ void launch(const Gpu& gpu, void (*kernel)(Parameters...), int64_t blocks, int t
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+// Runs one of CUB's device algorithms, `algorithm(scratch, bytes)`, which first says what it needs.
+template <typename Algorithm>
+void run_cub(const Gpu& gpu, const Algorithm& algorithm) {
+  size_t bytes = 0;
+  check_cuda(algorithm(nullptr, bytes));
+  check_cuda(algorithm(gpu.allocate<char>(bytes), bytes));
+}
+
 template <typename Job>
 __global__ void each_kernel(const __grid_constant__ Job job, int64_t count) {
   enter_kernel();

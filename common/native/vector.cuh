@@ -1,4 +1,4 @@
-// Vector loads and stores, and reductions across the lanes of a warp.
+// Vector loads and stores.
 #pragma once
 
 #include <cstring>
@@ -41,19 +41,16 @@ struct Vector {
   __device__ __forceinline__ T& operator[](int i) { return reinterpret_cast<T*>(&raw)[i]; }
 };
 
-// Combines `value` across each aligned group of `lanes` (a power of two), in a fixed order. The
-// whole group must call it; other groups of the warp need not. Every lane gets the result.
-template <typename T, typename Combine>
-__device__ __forceinline__ T reduce_lanes(T value, int lanes, Combine combine) {
-  const unsigned group = (~0u >> (kWarp - lanes)) << (threadIdx.x % kWarp & ~(lanes - 1));
-  for (int step = lanes / 2; step > 0; step /= 2) {
-    value = combine(value, __shfl_xor_sync(group, value, step));
-  }
-  return value;
-}
+// Values in registers, which may be more than fit a Vector.
+template <typename T, int kWidth>
+struct Array {
+  T values[kWidth];
 
-__device__ __forceinline__ float sum_lanes(float value, int lanes) {
-  return reduce_lanes(value, lanes, [](float a, float b) { return a + b; });
+  __device__ __forceinline__ T operator[](int i) const { return values[i]; }
+};
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace oprack

@@ -1,10 +1,10 @@
 // An allocation and a launch that zeroes it would add half to the host time of a short scan. So
 // each stream keeps mailboxes in static GPU memory, and each launch on it has a new tag. A CUDA
 // graph cannot use those: it replays one tag, on any stream.
+#include "sparse/mailboxes.cuh"
+
 #include <map>
 #include <mutex>
-
-#include "sparse/tile_sums.cuh"
 
 namespace oprack {
 namespace {

@@ -3,8 +3,8 @@
 //   int64_t accept(i, loaded), which checks the value and returns what to add.
 #pragma once
 
+#include "oprack/arithmetic.h"
 #include "oprack/gpu.h"
-#include "sparse/arithmetic.h"
 
 namespace oprack {
 

@@ -2,7 +2,7 @@
 // one block with more than another. This tells each place of a tile which segment it lies in.
 #pragma once
 
-#include "sparse/arithmetic.h"
+#include "oprack/arithmetic.h"
 #include "sparse/tile_sums.cuh"
 
 namespace oprack {

@@ -4,91 +4,16 @@
 // up those of all earlier tiles of its group, one per thread, plus one carry into the group.
 #pragma once
 
-#include <cstring>
-
-#include "oprack/launch.cuh"
+#include "oprack/warp.cuh"
+#include "sparse/mailboxes.cuh"
 #include "sparse/plans.h"
 
 namespace oprack {
 
 inline constexpr int kBlockWarps = kBlockThreads / kWarp;
 
-// 96 bits of a sum, and the tag of the launch that posted it, moved in one 16-byte access.
-struct alignas(16) Mailbox {
-  uint64_t low;
-  uint64_t high_and_tag;
-
-  template <typename Sum>
-  __device__ void post(Sum sum, uint32_t tag) {
-    uint64_t words[2] = {};
-    std::memcpy(words, &sum, sizeof(Sum));
-    asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(this), "l"(words[0]),
-                 "l"(words[1] << 32 | tag)
-                 : "memory");
-  }
-
-  // Blocks start in order, so the sender is running or done.
-  template <typename Sum>
-  __device__ Sum await(uint32_t tag) const {
-    int64_t words[2];
-    do {
-      asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
-                   : "=l"(words[0]), "=l"(words[1])
-                   : "l"(this)
-                   : "memory");
-    } while (static_cast<uint32_t>(words[1]) != tag);
-    words[1] >>= 32;
-    Sum sum;
-    std::memcpy(&sum, words, sizeof(Sum));
-    return sum;
-  }
-};
-
-// Mailboxes for one launch, none of which holds `tag` yet.
-struct Mailboxes {
-  Mailbox* boxes = nullptr;
-  uint32_t tag = 0;
-  bool after_zero = false;  // The previous kernel is `zero`, so inputs may be read before entering.
-};
-
-Mailboxes take_mailboxes(const Gpu& gpu, int64_t count);
-
 OPRACK_HOST_DEVICE int64_t mailboxes_for(int64_t tiles) {
   return tiles > 1 ? tiles + tiles / kBlockThreads : 0;
-}
-
-// Applies a shuffle to a value of up to 128 bits.
-template <typename Sum, typename Shuffle>
-__device__ __forceinline__ Sum shuffle_wide(Sum value, Shuffle shuffle) {
-  if constexpr (sizeof(Sum) == 16) {
-    const uint64_t low = shuffle(static_cast<int64_t>(value));
-    return Sum{shuffle(static_cast<int64_t>(value >> 64))} << 64 | low;
-  } else {
-    return shuffle(value);
-  }
-}
-
-// These work within aligned groups of `lanes`, a power of two. The whole warp must call them.
-template <typename Sum>
-__device__ __forceinline__ Sum shuffle_up(Sum value, int step, int lanes = kWarp) {
-  return shuffle_wide(value, [=](auto part) { return __shfl_up_sync(~0u, part, step, lanes); });
-}
-
-template <typename Sum>
-__device__ __forceinline__ Sum from_last_lane(Sum value, int lanes = kWarp) {
-  return shuffle_wide(value, [=](auto part) { return __shfl_sync(~0u, part, lanes - 1, lanes); });
-}
-
-template <typename Sum>
-__device__ __forceinline__ Sum scan_lanes(Sum value, int lanes = kWarp) {  // Inclusive.
-  const int lane = threadIdx.x & (lanes - 1);
-#pragma unroll
-  for (int step = 1; step < kWarp; step *= 2) {
-    if (step >= lanes) break;
-    const Sum earlier = shuffle_up(value, step, lanes);
-    if (lane >= step) value += earlier;
-  }
-  return value;
 }
 
 template <typename Sum>

@@ -1,7 +1,7 @@
 // This wheel's layouts for sparse/segment_copy.h.
 #pragma once
 
-#include "sparse/arithmetic.h"
+#include "oprack/arithmetic.h"
 #include "sparse/segment_copy.h"
 
 namespace oprack {
@@ -17,8 +17,7 @@ struct Levels {
     int64_t slots;       // The dense room for last-level nodes under each of this level's.
 
     OPRACK_HOST_DEVICE Range children_of(int64_t node) const {
-      const Range range =
-          with_pointer(offsets, [&](const auto* at) { return Range{at[node], at[node + 1]}; });
+      const Range range = range_at(offsets, node);
       return range.within(children) ? range : Range{};
     }
   };

@@ -24,8 +24,7 @@ struct SegmentSum {
 
   // Empty if the bounds are bad.
   OPRACK_HOST_DEVICE Range values_of(int64_t s) const {
-    const Range given =
-        with_pointer(bounds, [&](const auto* at) { return Range{at[s], at[s + 1]}; });
+    const Range given = range_at(bounds, s);
     if (given.within(limit)) return {given.begin * scale, given.end * scale};
     bad_segment.report(s, given.begin, given.end);
     return {};

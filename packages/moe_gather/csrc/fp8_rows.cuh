@@ -3,6 +3,7 @@
 
 #include "fp8_rows.h"
 #include "oprack/fp8.cuh"
+#include "oprack/warp.cuh"
 
 namespace oprack {
 
@@ -33,8 +34,7 @@ class HeldRow {
     for (int64_t at = column(kHeldVectors); at < width_; at += blockDim.x * kWidth) {
       amax = fmaxf(amax, magnitude(Source::values(source_.load(at))));
     }
-    // Magnitudes order as their bits do, which lets one instruction reduce a whole warp.
-    const uint32_t bits = __reduce_max_sync(~0u, __float_as_uint(amax));
+    const uint32_t bits = largest_bits_in_warp(amax);
     const int lane = threadIdx.x % kWarp;
     __syncthreads();  // The last row's maxima have been read.
     if (lane == 0) by_warp[threadIdx.x / kWarp] = bits;

@@ -56,8 +56,7 @@ class Lane {
   __device__ __forceinline__ void prefetch(const T* from) const {
 #pragma unroll
     for (int v = 0; v < kPieceVectors; ++v) {
-      if (v * step_ < left_)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(from + first_ + v * step_));
+      if (v * step_ < left_) prefetch_to_l2(from + first_ + v * step_);
     }
   }
 

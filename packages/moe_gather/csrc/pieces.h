@@ -2,7 +2,7 @@
 // GPU.
 #pragma once
 
-#include "sparse/arithmetic.h"
+#include "oprack/arithmetic.h"
 
 namespace oprack {
 

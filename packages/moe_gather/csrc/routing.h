@@ -1,7 +1,7 @@
 // The routed (token, expert) pairs of an MoE layer, read with bounds checks.
 #pragma once
 
-#include "sparse/arithmetic.h"
+#include "oprack/arithmetic.h"
 #include "valid_count.h"
 
 namespace oprack {

@@ -37,20 +37,6 @@ __global__ void __launch_bounds__(kPieceThreads)
   lane.store(second, grads + p.x0.width);
 }
 
-// More floats than fit a Vector.
-template <typename T, int kWidth>
-struct Products {
-  T values[kWidth];
-
-  __device__ __forceinline__ T operator[](int i) const { return values[i]; }
-  __device__ __forceinline__ friend float magnitude(const Products& x) {
-    float most = 0;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) most = fmaxf(most, fabsf(x[i]));
-    return most;
-  }
-};
-
 template <typename T, int kVectorWidth>
 struct ProductSource {
   static constexpr int kWidth = kVectorWidth;
@@ -62,8 +48,8 @@ struct ProductSource {
   __device__ __forceinline__ Loaded load(int64_t column) const {
     return {Vector<T, kWidth>::load(x0 + column), Vector<T, kWidth>::load(x1 + column)};
   }
-  __device__ __forceinline__ static Products<float, kWidth> values(const Loaded& loaded) {
-    Products<float, kWidth> products;
+  __device__ __forceinline__ static Array<float, kWidth> values(const Loaded& loaded) {
+    Array<float, kWidth> products;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) products.values[i] = silu_times(loaded.x0[i], loaded.x1[i]);
     return products;

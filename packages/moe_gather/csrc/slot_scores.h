@@ -3,9 +3,9 @@
 
 #include "gather_scale.h"
 #include "load_score.h"
+#include "oprack/arithmetic.h"
 #include "oprack/floats.h"
 #include "orders.h"
-#include "sparse/arithmetic.h"
 #include "token_rows.h"
 
 namespace oprack {

@@ -1,5 +1,6 @@
 #include "token_rows.h"
 
+#include "oprack/warp.cuh"
 #include "pieces.cuh"
 
 namespace oprack {

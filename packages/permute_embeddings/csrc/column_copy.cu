@@ -147,7 +147,7 @@ __device__ __forceinline__ void prefetch(const Block& source, int element_bytes,
   const unsigned lines = ceil_div(source.width * element_bytes, kLine);
   for (unsigned i = worker; i < lines * rows; i += workers) {
     const char* row = source.data + (first_row + i / lines) * source.stride * element_bytes;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + i % lines * kLine));
+    prefetch_to_l2(row + i % lines * kLine);
   }
 }
 

@@ -1,6 +1,8 @@
 #include "key_parts.h"
 
-#include "sparse/tile_sums.cuh"
+#include "oprack/launch.cuh"
+#include "oprack/warp.cuh"
+#include "sparse/plans.h"
 
 namespace oprack {
 namespace {

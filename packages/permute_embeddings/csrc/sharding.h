@@ -1,8 +1,8 @@
 // Which rank holds an id under row-wise sharding, and what the id is called there.
 #pragma once
 
+#include "oprack/arithmetic.h"
 #include "oprack/gpu.h"
-#include "sparse/arithmetic.h"
 
 namespace oprack {
 

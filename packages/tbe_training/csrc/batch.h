@@ -31,8 +31,7 @@ struct Batch {
   bool last_bag_takes_rest;  // Whatever the last offset says, as in FBGEMM's bounds check.
 
   OPRACK_HOST_DEVICE Bag bag(int64_t i) const {
-    const Range given =
-        with_pointer(offsets, [&](const auto* at) { return Range{at[i], at[i + 1]}; });
+    const Range given = range_at(offsets, i);
     const int64_t begin = clamp(given.begin, 0, lookups);
     const int64_t end =
         last_bag_takes_rest && i + 1 == bags ? lookups : clamp(given.end, begin, lookups);

@@ -32,13 +32,9 @@ void launch_list_rows(const Gpu& gpu, const GroupedLookups& grouped, const Disti
   const int64_t blocks = ceil_div(grouped.count, kThreads);
   uint32_t* seen = gpu.allocate<uint32_t>(grouped.count);
   launch(gpu, mark_starts_kernel, blocks, kThreads, grouped, seen);
-  size_t bytes = 0;
-  const auto scan = [&](void* scratch) {
-    check_cuda(
-        cub::DeviceScan::InclusiveSum(scratch, bytes, seen, seen, grouped.count, stream_of(gpu)));
-  };
-  scan(nullptr);
-  scan(gpu.allocate<char>(bytes));
+  run_cub(gpu, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceScan::InclusiveSum(scratch, bytes, seen, seen, grouped.count, stream_of(gpu));
+  });
   launch(gpu, rename_kernel, blocks, kThreads, grouped, list, seen);
   launch(gpu, pad_kernel, list.capacity / kThreads + 1, kThreads, list, seen + grouped.count - 1);
 }

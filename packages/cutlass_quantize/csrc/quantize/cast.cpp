@@ -21,7 +21,7 @@ void cast_span(const Cast& p, int64_t row, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) {
     const float factor = kRule == kFp8ByColumn ? p.factor<kRule>(i) : first;
     const float value = Cast::rescale<kRule>(input[i], other[i], factor);
-    output[i] = kRule >= kInt8ByTensor ? to_int8(value) : to_fp8(value);
+    output[i] = gives_int8(kRule) ? to_int8(value) : to_fp8(value);
   }
 }
 

@@ -10,13 +10,6 @@ constexpr int kThreads = 256;
 template <CastRule kRule>
 constexpr int kInFlightOf = kRule == kFp8ByColumn || kRule == kInt8OfSiluMul ? 2 : 4;
 
-template <typename T, int kWidth>
-struct Array {
-  T values[kWidth];
-
-  __device__ __forceinline__ T operator[](int i) const { return values[i]; }
-};
-
 // Rounds to nearest even, and saturates. NaN becomes 0.
 template <int kWidth>
 __device__ __forceinline__ Vector<uint8_t, kWidth> to_int8(const Array<float, kWidth>& x) {
@@ -63,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(Cast p) {
       x.values[j] = Cast::rescale<kRule>(inputs[i][j], others[i][j],
                                          kRule == kFp8ByColumn ? factors[j] : first);
     }
-    const auto q = kRule >= kInt8ByTensor ? to_int8(x) : quantize<__NV_E4M3>(x, std::identity{});
+    const auto q = gives_int8(kRule) ? to_int8(x) : quantize<__NV_E4M3>(x, std::identity{});
     q.store(p.output + place(i));
   }
 }

@@ -9,6 +9,8 @@ namespace oprack {
 
 enum CastRule { kFp8ByTensor, kFp8ByColumn, kInt8ByTensor, kInt8OfSiluMul };
 
+constexpr bool gives_int8(CastRule rule) { return rule == kInt8ByTensor || rule == kInt8OfSiluMul; }
+
 struct Cast {
   CastRule rule;
   Matrix input, other;  // The latter is the second factor of silu_mul.
@@ -34,7 +36,7 @@ struct Cast {
   template <CastRule kRule>
   OPRACK_HOST_DEVICE static float rescale(float x, float other, float factor) {
     if constexpr (kRule == kInt8OfSiluMul) x = silu_times(x, other);
-    return kRule == kFp8ByTensor || kRule == kFp8ByColumn ? x / factor : x * factor;
+    return gives_int8(kRule) ? x * factor : x / factor;
   }
 };
 

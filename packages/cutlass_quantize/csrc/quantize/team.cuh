@@ -1,6 +1,6 @@
 #pragma once
 
-#include "oprack/vector.cuh"
+#include "oprack/warp.cuh"
 
 namespace oprack {
 
@@ -9,8 +9,7 @@ namespace oprack {
 __device__ __forceinline__ float largest_in_team(float amax, int team) {
   __shared__ uint32_t by_warp[kWarp];
   if (team < kWarp) return reduce_lanes(amax, team, [](float a, float b) { return fmaxf(a, b); });
-  // Magnitudes order as their bits do, which lets one instruction reduce a whole warp.
-  const uint32_t bits = __reduce_max_sync(~0u, __float_as_uint(amax));
+  const uint32_t bits = largest_bits_in_warp(amax);
   if (team == kWarp) return __uint_as_float(bits);
   if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp] = bits;
   __syncthreads();

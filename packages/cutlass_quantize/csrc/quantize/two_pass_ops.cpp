@@ -43,7 +43,7 @@ void find_scales(Call& call, const Source& source, const Matrix& rows, bool by_c
 }
 
 Tensor cast(Call& call, Sizes shape, Cast problem) {
-  const bool int8 = problem.rule >= kInt8ByTensor;
+  const bool int8 = gives_int8(problem.rule);
   const Tensor output = call.empty(shape, int8 ? ScalarType::Char : ScalarType::Float8_e4m3fn);
   problem.output = static_cast<uint8_t*>(output.mutable_data_ptr());
   problem.bad_scale = call.errors("scale is {f}, but must be a number other than zero");

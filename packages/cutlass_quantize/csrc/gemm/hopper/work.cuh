@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/hopper/arguments.cuh"
+#include "oprack/warp.cuh"
 
 namespace oprack {
 
@@ -63,16 +64,6 @@ class WorkFinder {
     return group < count;
   }
 
-  template <typename T>
-  __device__ __forceinline__ static T sum_up_to_lane(T value, int lane) {
-#pragma unroll
-    for (int step = 1; step < kWarp; step *= 2) {
-      const T below = __shfl_up_sync(~0u, value, step);
-      if (lane >= step) value += below;
-    }
-    return value;
-  }
-
   // Looks at 32 groups at a time, and never back.
   __device__ __forceinline__ bool find_by_sizes(Work& work) {
     const RowGroups& groups = a_.problem.groups;
@@ -80,11 +71,11 @@ class WorkFinder {
     for (; first_group_ < groups.count; first_group_ += kWarp) {
       const int group = first_group_ + lane;
       const int64_t size = group < groups.count ? groups.sizes[group] : 0;
-      const int64_t held = clamp(size, 0, m), end = first_row_ + sum_up_to_lane(held, lane);
+      const int64_t held = clamp(size, 0, m), end = first_row_ + scan_lanes(held);
       if (blockIdx.x == 0) groups.check(group, size, end - held, m);
       const int first_row = clamp(end - held, 0, m), rows = clamp(end, 0, m) - first_row;
       const unsigned units = units_down(rows) * units_across();
-      const unsigned end_unit = first_unit_ + sum_up_to_lane(units, lane);
+      const unsigned end_unit = first_unit_ + scan_lanes(units);
       if (const unsigned reached = __ballot_sync(~0u, unit_ < end_unit)) {
         const int owner = __ffs(reached) - 1;
         work =
