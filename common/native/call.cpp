@@ -2,32 +2,14 @@
 
 #include <dlfcn.h>
 
-#include <cctype>
-#include <cstdio>
 #include <cstdlib>
-#include <mutex>
 
 #include "oprack/pages.h"
 
 namespace oprack {
 namespace {
 
-std::atomic<ErrorRecords*> gpu_records;
-std::atomic<uint64_t> used_gpus;
 std::atomic<uint64_t> gpu_calls;
-
-// Empties `record` if it is full. Two threads may race for a GPU record.
-std::optional<std::string> take_if_full(ErrorRecord& record) {
-  static std::mutex mutex;
-  if (!record.full()) return std::nullopt;
-  const std::lock_guard lock(mutex);
-  return record.full() ? std::optional(record.take()) : std::nullopt;
-}
-
-void surface(ErrorRecords& records, const char* remark) {
-  if (const auto message = take_if_full(records.warning)) warn(*message);
-  if (const auto message = take_if_full(records.error)) throw Failure(*message + remark);
-}
 
 // Only libtorch_cuda has this function, and the same binary must load beside a CPU-only torch.
 [[maybe_unused]] void* current_stream(int32_t device) {
@@ -50,75 +32,9 @@ std::string device_name(int32_t type, int32_t index) {
 
 }  // namespace
 
-std::string ErrorRecord::take() {
-  std::string message = std::string(op) + ": " + format;
-  for (int i = 0; i < 3; ++i) {
-    const size_t at = message.find(std::string{'{', static_cast<char>('0' + i), '}'});
-    if (at != std::string::npos) message.replace(at, 3, std::to_string(values[i]));
-  }
-  if (const size_t at = message.find("{f}"); at != std::string::npos) {
-    char text[16];
-    std::snprintf(text, sizeof(text), "%g", std::bit_cast<float>(static_cast<int32_t>(values[0])));
-    message.replace(at, 3, text);
-  }
-  muted_call = call;
-  std::atomic_ref(state).store(kEmpty, std::memory_order_release);
-  return message;
-}
-
-std::ostream& operator<<(std::ostream& out, ShapeOf shape) {
-  out << '[';
-  for (int64_t i = 0; i < shape.tensor.dim(); ++i) out << (i ? ", " : "") << shape.tensor.size(i);
-  return out << ']';
-}
-
-std::ostream& operator<<(std::ostream& out, NameOf name) {
-  static constexpr std::pair<ScalarType, const char*> kRenamed[] = {
-      {ScalarType::Byte, "uint8"},    {ScalarType::Char, "int8"},     {ScalarType::Short, "int16"},
-      {ScalarType::Int, "int32"},     {ScalarType::Long, "int64"},    {ScalarType::Half, "float16"},
-      {ScalarType::Float, "float32"}, {ScalarType::Double, "float64"}};
-  for (const auto& [dtype, text] : kRenamed) {
-    if (dtype == name.dtype) return out << text;
-  }
-  for (const char* c = torch::headeronly::toString(name.dtype); *c; ++c) {
-    out << static_cast<char>(std::tolower(*c));
-  }
-  return out;
-}
-
-DType to_dtype(ScalarType dtype) {
-  static constexpr std::pair<ScalarType, DType> kKnown[] = {
-      {ScalarType::Int, DType::kInt32},         {ScalarType::Long, DType::kInt64},
-      {ScalarType::Float, DType::kFloat32},     {ScalarType::Half, DType::kFloat16},
-      {ScalarType::BFloat16, DType::kBFloat16}, {ScalarType::Float8_e4m3fn, DType::kE4M3},
-      {ScalarType::Float8_e5m2, DType::kE5M2},  {ScalarType::Double, DType::kFloat64}};
-  for (const auto& [theirs, ours] : kKnown) {
-    if (theirs == dtype) return ours;
-  }
-  return DType::kOther;
-}
-
-void warn(const std::string& message) { aoti_torch_warn("oprack", "oprack", 0, message.c_str()); }
-
 bool env_flag(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr && std::string_view(value) == "1";
-}
-
-int64_t leading_size(const Tensor& tensor) {
-  int64_t size = 1;
-  for (int64_t i = 0; i + 1 < tensor.dim(); ++i) size *= tensor.size(i);
-  return size;
-}
-
-int64_t row_bytes(const Tensor& tensor) {
-  int64_t bytes = tensor.element_size();
-  for (const int64_t size : tensor.sizes().slice(1)) bytes *= size;
-  return bytes;
-}
-
-IndexOutput index_output(const Tensor& tensor) {
-  return {tensor.mutable_data_ptr(), tensor.scalar_type() == ScalarType::Long};
 }
 
 Call::Call(const char* op, const Tensor& first) : op_(op), device_index_(first.get_device_index()) {
@@ -136,9 +52,7 @@ void Call::enter_gpu() {
     gpu_.device = device_index_;
     gpu_.stream = current_stream(device_index_);
     gpu_.allocate_bytes = [this](int64_t bytes) { return scratch_bytes(bytes); };
-    static ErrorRecords* const records = gpu_records = allocate_pinned_records();
-    records_ = records;
-    used_gpus |= uint64_t{1} << device_index_;
+    records_ = &records_of_gpu(device_index_);
     gpu_.capturing = is_capturing(gpu_);
     if (gpu_.capturing) return;
     number_ = ++gpu_calls;
@@ -264,6 +178,10 @@ const void* Call::data(const Tensor& tensor) {
   return temporaries_.emplace_back(contiguous(tensor)).const_data_ptr();
 }
 
+const float* Call::floats(const Tensor& tensor) {
+  return static_cast<const float*>(data(converted(tensor, ScalarType::Float)));
+}
+
 Matrix Call::matrix(const Tensor& tensor) {
   const int64_t rows = leading_size(tensor), width = tensor.sizes().back();
   const bool strided_rows = tensor.dim() == 2 && rows > 1 && tensor.stride(1) == 1;
@@ -328,18 +246,3 @@ Tensor Call::converted(const Tensor& tensor, ScalarType dtype) const {
 }
 
 }  // namespace oprack
-
-// The Python side of `check_errors()`, called through ctypes.
-extern "C" {
-
-__attribute__((visibility("default"))) uint64_t oprack_used_gpus() { return oprack::used_gpus; }
-
-// Moves the recorded error or warning, if there is one, into `text`.
-__attribute__((visibility("default"))) bool oprack_take_record(bool warning, char* text, int size) {
-  oprack::ErrorRecords* records = oprack::gpu_records;
-  if (records == nullptr) return false;
-  const auto message = oprack::take_if_full(warning ? records->warning : records->error);
-  if (message) std::snprintf(text, size, "%s", message->c_str());
-  return message.has_value();
-}
-}

@@ -5,14 +5,15 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <initializer_list>
 #include <optional>
 #include <sstream>
 #include <vector>
 
+#include "oprack/findings.h"
 #include "oprack/gpu.h"
+#include "oprack/tensors.h"
 
 // Registers one binding for both devices. A CPU-only build takes the CUDA key too, to explain
 // itself. Nothing checks that the parameter types match the schema: keep the two side by side.
@@ -22,36 +23,7 @@
 
 namespace oprack {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
-
-// Print in messages as "[2, 3]" and "float32".
-struct ShapeOf {
-  const Tensor& tensor;
-};
-struct NameOf {
-  ScalarType dtype;
-};
-std::ostream& operator<<(std::ostream& out, ShapeOf shape);
-std::ostream& operator<<(std::ostream& out, NameOf name);
-
-DType to_dtype(ScalarType dtype);
-void warn(const std::string& message);
 bool env_flag(const char* name);  // Whether the environment variable is "1".
-
-// The product of all sizes but the last.
-int64_t leading_size(const Tensor& tensor);
-// The bytes in `tensor[i]`.
-int64_t row_bytes(const Tensor& tensor);
-
-// A new int32 or int64 tensor, for a kernel to fill.
-IndexOutput index_output(const Tensor& tensor);
-
-// An error whose message already names its op.
-struct Failure : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 class Call {
  public:
@@ -84,6 +56,7 @@ class Call {
   Matrix matrix(const Tensor& tensor);                        // [..., width] as [rows, width].
   Matrix byte_rows(const Tensor& tensor);                     // Each `tensor[i]` as a row of bytes.
   const void* data(const Tensor& tensor);                     // Contiguous.
+  const float* floats(const Tensor& tensor);                  // Contiguous, and as fp32.
 
   Tensor empty(Sizes sizes, ScalarType dtype) const;
   Tensor empty_rows(int64_t rows, const Tensor& like) const;  // `like`, with another first size.
@@ -92,6 +65,23 @@ class Call {
   T* scratch(int64_t count) {
     return static_cast<T*>(scratch_bytes(count * int64_t{sizeof(T)}));
   }
+  // Copies host values to the call's device, without waiting; see `upload`.
+  template <typename T>
+  T* put(T* to, const std::vector<T>& values) const {
+    static_assert(sizeof(T) % 4 == 0);
+    if (!on_gpu()) {
+      std::ranges::copy(values, to);
+    } else if constexpr (kWithCuda) {
+      upload(gpu_, to, values.data(), values.size() * sizeof(T));
+    }
+    return to;
+  }
+
+  template <typename T>
+  const T* on_device(const std::vector<T>& values) {
+    return put(scratch<T>(values.size()), values);
+  }
+
   void copy(const Tensor& to, const Tensor& from) const;
   // These return `tensor` itself where it already qualifies.
   Tensor contiguous(const Tensor& tensor) const;

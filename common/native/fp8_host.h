@@ -9,18 +9,13 @@
 
 namespace oprack {
 
-// Contiguous values that last as long as the call.
-inline const float* fp32_data(Call& call, const Tensor& tensor) {
-  return static_cast<const float*>(call.data(call.converted(tensor, ScalarType::Float)));
-}
-
 inline const float* one_float(Call& call, const Tensor& tensor, const char* name) {
   call.check_float(tensor, name);
   call.check_one_element(tensor, name);
-  return fp32_data(call, tensor);
+  return call.floats(tensor);
 }
 
-inline AmaxLimit amax_limit(Call& call, const std::optional<Tensor>& scale_ub) {
+inline AmaxLimit amax_limit(Call& call, const OptionalTensor& scale_ub) {
   return {scale_ub ? one_float(call, *scale_ub, "scale_ub") : nullptr,
           call.errors("scale_ub is {f}, but must be positive")};
 }

@@ -1,6 +1,7 @@
 // Runs plain loops with the widest vector instructions that this CPU has, chosen at run time.
 #pragma once
 
+#include <cstdint>
 #include <cstdlib>
 #include <string_view>
 
@@ -54,6 +55,23 @@ void vectorized(const Body& body) {
   if (cpu_isa() == Isa::kAvx2) return simd_detail::avx2(body);
 #endif
   simd_detail::baseline(body);
+}
+
+// The sum of `term(column)`, in an order that suits vectors of any size.
+template <typename Term>
+float sum_row(int64_t width, const Term& term) {
+  constexpr int kLanes = 16;
+  float sums[kLanes] = {};
+  int64_t c = 0;
+  for (; c + kLanes <= width; c += kLanes) {
+#pragma GCC unroll 1
+    for (int i = 0; i < kLanes; ++i) sums[i] += term(c + i);
+  }
+  for (int i = 0; i < kLanes / 2; ++i) sums[i] += sums[i + kLanes / 2];
+  for (int i = 0; i < kLanes / 4; ++i) sums[i] += sums[i + kLanes / 4];
+  float total = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+  for (; c < width; ++c) total += term(c);
+  return total;
 }
 
 }  // namespace oprack

@@ -71,7 +71,7 @@ void size_selection(Call& call, Selection& selection, std::optional<int64_t> giv
   selection.bad_total = call.errors(mismatch);
 }
 
-void check_weights(const Call& call, const std::optional<Tensor>& weights, int64_t rows,
+void check_weights(const Call& call, const OptionalTensor& weights, int64_t rows,
                    const char* values) {
   if (!weights) return;
   call.check(call.check_rows(*weights, "weights") == rows, "weights has shape ", ShapeOf{*weights},

@@ -21,7 +21,7 @@ void size_selection(Call& call, Selection& selection, std::optional<int64_t> giv
                     const char* name, const char* mismatch);
 
 // Checks that `weights`, if given, has a row for each of `values`.
-void check_weights(const Call& call, const std::optional<Tensor>& weights, int64_t rows,
+void check_weights(const Call& call, const OptionalTensor& weights, int64_t rows,
                    const char* values);
 
 Tensor select_rows(Call& call, const Selection& selection, const Tensor& source);

@@ -35,14 +35,10 @@ Int4Weights::Int4Weights(const Call& call, const Names& names, const Tensor& pac
   }
 }
 
-Int4Groups Int4Weights::groups(Call& call) const {
-  return {call.matrix(scales), call.matrix(zeros), to_dtype(scales.scalar_type()),
-          static_cast<int>(group_size)};
-}
-
 Tensor Int4Weights::dequantized(Call& call, ScalarType dtype) const {
   const Tensor output = call.empty({packed.size(0), width}, dtype);
-  const DequantizeInt4 p{call.matrix(packed), groups(call), width, output.mutable_data_ptr(),
+  const auto rows_of = [&](const Tensor& tensor) { return call.matrix(tensor); };
+  const DequantizeInt4 p{rows_of(packed), groups(rows_of), width, output.mutable_data_ptr(),
                          to_dtype(dtype)};
   call.run(
       [&] {

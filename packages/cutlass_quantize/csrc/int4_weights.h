@@ -18,7 +18,13 @@ struct Int4Weights {
   Int4Weights(const Call& call, const Names& names, const Tensor& packed, const Tensor& scales,
               const Tensor& zeros, int64_t width, std::optional<int64_t> group_size);
 
-  Int4Groups groups(Call& call) const;
+  // `rows_of(tensor)` gives the Matrix of the scales, and of the zeros.
+  template <typename RowsOf>
+  Int4Groups groups(const RowsOf& rows_of) const {
+    return {rows_of(scales), rows_of(zeros), to_dtype(scales.scalar_type()),
+            static_cast<int>(group_size)};
+  }
+
   Tensor dequantized(Call& call, ScalarType dtype) const;
 };
 

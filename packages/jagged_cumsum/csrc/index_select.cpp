@@ -7,9 +7,8 @@ constexpr const char* kBadIndex = "indices[{0}] is {1}, outside [0, {2})";
 constexpr const char* kBadRows = "num_dense_output_rows is {0}, but the segments have {1} rows";
 
 // Picks from each key's `batch_size` segments. Their lengths go to `picked_lengths`, if given.
-Selection plan(Call& call, int64_t rows, const Tensor& lengths,
-               const std::optional<Tensor>& offsets, const Tensor& indices, int64_t batch_size,
-               Tensor* picked_lengths) {
+Selection plan(Call& call, int64_t rows, const Tensor& lengths, const OptionalTensor& offsets,
+               const Tensor& indices, int64_t batch_size, Tensor* picked_lengths) {
   const Lengths checked{call.indices(lengths, "lengths"), rows,
                         call.errors("lengths[{0}] is {1}, but values has {2} rows")};
   call.check_rank(lengths, "lengths", 1);
@@ -41,7 +40,7 @@ std::vector<Tensor> jagged_index_select(const Tensor& values, const Tensor& leng
 
 std::vector<Tensor> keyed_select(const Tensor& values, const Tensor& lengths, const Tensor& offsets,
                                  const Tensor& indices, int64_t batch_size,
-                                 const std::optional<Tensor>& weights, std::optional<int64_t> sum) {
+                                 const OptionalTensor& weights, std::optional<int64_t> sum) {
   Call call("keyed_jagged_index_select_dim1", values);
   const int64_t rows = call.check_rows(values, "values");
   check_weights(call, weights, rows, "values");
@@ -77,9 +76,8 @@ Tensor select_by_offsets(const Tensor& values, const Tensor& indices, const Tens
   return select_rows(call, selection, values);
 }
 
-Tensor select_backward(const Tensor& grad, const Tensor& lengths,
-                       const std::optional<Tensor>& offsets, const Tensor& indices,
-                       int64_t batch_size, int64_t rows) {
+Tensor select_backward(const Tensor& grad, const Tensor& lengths, const OptionalTensor& offsets,
+                       const Tensor& indices, int64_t batch_size, int64_t rows) {
   Call call("_jagged_select_backward", grad);
   call.check_not_negative(rows, "rows");
   return selection_gradient(call, plan(call, rows, lengths, offsets, indices, batch_size, nullptr),

@@ -4,8 +4,7 @@
 
 namespace oprack {
 
-ValidCount checked_valid_count(Call& call, const std::optional<Tensor>& valid_token_count,
-                               int64_t all) {
+ValidCount checked_valid_count(Call& call, const OptionalTensor& valid_token_count, int64_t all) {
   if (!valid_token_count) return {.all = all};
   call.check_one_element(*valid_token_count, "valid_token_count");
   return {call.indices(*valid_token_count, "valid_token_count"), all,
@@ -14,7 +13,7 @@ ValidCount checked_valid_count(Call& call, const std::optional<Tensor>& valid_to
 
 GatherScale checked_gather(Call& call, const Tensor& x, const Tensor& token_indices,
                            const Tensor& expert_indices, const Tensor& scores,
-                           const std::optional<Tensor>& valid_token_count) {
+                           const OptionalTensor& valid_token_count) {
   call.check_rank(x, "x", 2);
   call.check_rank(token_indices, "token_indices", 1);
   call.check_rank(expert_indices, "expert_indices", 1);
@@ -44,8 +43,7 @@ Range checked_experts(const Call& call, std::optional<int64_t> start, std::optio
   return chosen;
 }
 
-Fp8Results allocate_fp8(Call& call, int64_t rows, int64_t width,
-                        const std::optional<Tensor>& scale_ub) {
+Fp8Results allocate_fp8(Call& call, int64_t rows, int64_t width, const OptionalTensor& scale_ub) {
   const AmaxLimit limit = amax_limit(call, scale_ub);
   const Tensor values = call.empty({rows, width}, ScalarType::Float8_e4m3fn);
   const Tensor scales = call.empty({rows}, ScalarType::Float);

@@ -7,12 +7,11 @@
 
 namespace oprack {
 
-ValidCount checked_valid_count(Call& call, const std::optional<Tensor>& valid_token_count,
-                               int64_t all);
+ValidCount checked_valid_count(Call& call, const OptionalTensor& valid_token_count, int64_t all);
 
 GatherScale checked_gather(Call& call, const Tensor& x, const Tensor& token_indices,
                            const Tensor& expert_indices, const Tensor& scores,
-                           const std::optional<Tensor>& valid_token_count);
+                           const OptionalTensor& valid_token_count);
 
 // The experts from `start` (or the first) up to `end` (or the last). Their arguments are called
 // `prefix` + "start" and `prefix` + "end".
@@ -24,7 +23,6 @@ struct Fp8Results {
   Tensor values, scales;
   Fp8Rows rows;
 };
-Fp8Results allocate_fp8(Call& call, int64_t rows, int64_t width,
-                        const std::optional<Tensor>& scale_ub);
+Fp8Results allocate_fp8(Call& call, int64_t rows, int64_t width, const OptionalTensor& scale_ub);
 
 }  // namespace oprack

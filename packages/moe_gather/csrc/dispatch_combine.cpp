@@ -5,8 +5,6 @@
 namespace oprack {
 namespace {
 
-using Weights = std::optional<Tensor>;
-
 Sizes leading(const Tensor& tensor) { return tensor.sizes().slice(0, tensor.dim() - 1); }
 
 void check_pairs(const Call& call, const Tensor& pairs, const char* name) {
@@ -15,7 +13,8 @@ void check_pairs(const Call& call, const Tensor& pairs, const char* name) {
 }
 
 // All but the operands and the result. `values` is either operand.
-TokenRows problem_of(Call& call, const Tensor& rows, const Weights& weights, const Tensor& values) {
+TokenRows problem_of(Call& call, const Tensor& rows, const OptionalTensor& weights,
+                     const Tensor& values) {
   TokenRows p{
       .slots = {.each = rows.sizes().back(),
                 .count = rows.numel(),
@@ -49,8 +48,8 @@ void check_routed(const Call& call, const Tensor& routed, const Tensor& rows) {
 }
 
 // Makes `p` produce the gradient of the weights too, if the move's other side is given.
-Tensor allocate_dots(Call& call, TokenRows& p, Matrix& side, const std::optional<Tensor>& other,
-                     const Tensor& values, const Weights& weights) {
+Tensor allocate_dots(Call& call, TokenRows& p, Matrix& side, const OptionalTensor& other,
+                     const Tensor& values, const OptionalTensor& weights) {
   if (!other) return call.empty({0}, ScalarType::Float);
   call.check(weights.has_value(), "there are no weights to differentiate");
   call.check_dtype(*other, "the saved input", {values.scalar_type()});
@@ -61,7 +60,8 @@ Tensor allocate_dots(Call& call, TokenRows& p, Matrix& side, const std::optional
   return dots;
 }
 
-TokenRows checked_spread(Call& call, const Tensor& x, const Tensor& rows, const Weights& weights) {
+TokenRows checked_spread(Call& call, const Tensor& x, const Tensor& rows,
+                         const OptionalTensor& weights) {
   check_pairs(call, rows, "plan.rows");
   check_tokens(call, x, rows);
   if (weights) call.check_float(x, "x");
@@ -71,7 +71,7 @@ TokenRows checked_spread(Call& call, const Tensor& x, const Tensor& rows, const 
 }
 
 TokenRows checked_collect(Call& call, const Tensor& routed, const Tensor& rows,
-                          const Weights& weights) {
+                          const OptionalTensor& weights) {
   check_routed(call, routed, rows);
   weights ? call.check_float(routed, "routed") : call.check_float_or_double(routed, "routed");
   check_pairs(call, rows, "plan.rows");
@@ -97,7 +97,8 @@ Tensor run_collect(Call& call, TokenRows& p, const Tensor& rows, ScalarType dtyp
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& x, const Tensor& top_k_ids,
-                                                    int64_t num_experts, const Weights& weights) {
+                                                    int64_t num_experts,
+                                                    const OptionalTensor& weights) {
   Call call("dispatch", x);
   check_pairs(call, top_k_ids, "top_k_ids");
   call.check_not_negative(num_experts, "num_experts");
@@ -119,15 +120,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& x, const Tenso
   return {run_spread(call, p, x.scalar_type()), rows, offsets, row_experts};
 }
 
-Tensor combine(const Tensor& routed, const Tensor& rows, const Weights& weights) {
+Tensor combine(const Tensor& routed, const Tensor& rows, const OptionalTensor& weights) {
   Call call("combine", routed);
   TokenRows p = checked_collect(call, routed, rows, weights);
   return run_collect(call, p, rows, routed.scalar_type());
 }
 
 std::tuple<Tensor, Tensor> dispatch_backward(const Tensor& grad_routed, const Tensor& rows,
-                                             const Weights& weights,
-                                             const std::optional<Tensor>& x) {
+                                             const OptionalTensor& weights,
+                                             const OptionalTensor& x) {
   Call call("dispatch (backward)", grad_routed);
   TokenRows p = checked_collect(call, grad_routed, rows, weights);
   if (x) check_tokens(call, *x, rows);
@@ -136,8 +137,8 @@ std::tuple<Tensor, Tensor> dispatch_backward(const Tensor& grad_routed, const Te
 }
 
 std::tuple<Tensor, Tensor> combine_backward(const Tensor& grad_out, const Tensor& rows,
-                                            const Weights& weights,
-                                            const std::optional<Tensor>& routed) {
+                                            const OptionalTensor& weights,
+                                            const OptionalTensor& routed) {
   Call call("combine (backward)", grad_out);
   TokenRows p = checked_spread(call, grad_out, rows, weights);
   if (routed) check_routed(call, *routed, rows);

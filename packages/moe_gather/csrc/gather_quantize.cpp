@@ -23,8 +23,8 @@ void gather_quantize_cpu(const GatherScale& p, const Fp8Rows& out) {
 
 std::tuple<Tensor, Tensor> gather_quantize(const Tensor& x, const Tensor& token_indices,
                                            const Tensor& expert_indices, const Tensor& scores,
-                                           const std::optional<Tensor>& scale_ub,
-                                           const std::optional<Tensor>& valid_token_count) {
+                                           const OptionalTensor& scale_ub,
+                                           const OptionalTensor& valid_token_count) {
   Call call("gather_scale_quant_dense_tokens", x);
   const GatherScale p =
       checked_gather(call, x, token_indices, expert_indices, scores, valid_token_count);

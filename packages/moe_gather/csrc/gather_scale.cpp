@@ -23,7 +23,7 @@ void gather_scale_cpu(const GatherScale& p, T* out) {
 }
 
 Tensor gather_scale(const Tensor& x, const Tensor& token_indices, const Tensor& expert_indices,
-                    const Tensor& scores, const std::optional<Tensor>& valid_token_count) {
+                    const Tensor& scores, const OptionalTensor& valid_token_count) {
   Call call("gather_scale_dense_tokens", x);
   const GatherScale p =
       checked_gather(call, x, token_indices, expert_indices, scores, valid_token_count);
@@ -40,7 +40,7 @@ Tensor gather_scale(const Tensor& x, const Tensor& token_indices, const Tensor& 
 std::tuple<Tensor, Tensor> gather_scale_backward(const Tensor& grad_out, const Tensor& x,
                                                  const Tensor& token_indices,
                                                  const Tensor& expert_indices, const Tensor& scores,
-                                                 const std::optional<Tensor>& valid_token_count) {
+                                                 const OptionalTensor& valid_token_count) {
   Call call("gather_scale_dense_tokens (backward)", x);
   const GatherScale p =
       checked_gather(call, x, token_indices, expert_indices, scores, valid_token_count);

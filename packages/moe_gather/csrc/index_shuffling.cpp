@@ -25,7 +25,7 @@ void top_k_cpu(const TopK& p) {
 std::tuple<Tensor, Tensor, Tensor> index_shuffling(const Tensor& scores,
                                                    std::optional<int64_t> start,
                                                    std::optional<int64_t> end,
-                                                   const std::optional<Tensor>& valid_token_count,
+                                                   const OptionalTensor& valid_token_count,
                                                    int64_t top_k) {
   Call call("index_shuffling", scores);
   call.check_rank(scores, "routing_scores", 2);

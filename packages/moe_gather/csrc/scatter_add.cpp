@@ -89,7 +89,7 @@ void add_rows(Call& call, const Names& names, const Tensor& out, const Tensor& i
 }
 
 void scatter_add_dense_tokens(const Tensor& out, const Tensor& in, const Tensor& token_indices,
-                              const std::optional<Tensor>& valid_token_count) {
+                              const OptionalTensor& valid_token_count) {
   Call call("scatter_add_dense_tokens", out);
   Keys keys = checked_keys(call, kTokenNames, out, in, token_indices, 2);
   keys.pairs = checked_valid_count(call, valid_token_count, keys.pairs.all);

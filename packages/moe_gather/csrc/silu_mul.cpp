@@ -49,7 +49,7 @@ void silu_mul_backward_cpu(const SiluMul& p, const Matrix& grad_out, T* grads) {
 }
 
 SiluMul checked_problem(Call& call, const Tensor& x0, const Tensor& x1,
-                        const std::optional<Tensor>& valid_token_count) {
+                        const OptionalTensor& valid_token_count) {
   call.check_rank(x0, "x0", 2);
   const DType dtype = call.check_float(x0, "x0");
   call.check_dtype(x1, "x1", {x0.scalar_type()});
@@ -58,8 +58,7 @@ SiluMul checked_problem(Call& call, const Tensor& x0, const Tensor& x1,
           checked_valid_count(call, valid_token_count, x0.size(0))};
 }
 
-Tensor silu_mul(const Tensor& x0, const Tensor& x1,
-                const std::optional<Tensor>& valid_token_count) {
+Tensor silu_mul(const Tensor& x0, const Tensor& x1, const OptionalTensor& valid_token_count) {
   Call call("silu_mul", x0);
   const SiluMul p = checked_problem(call, x0, x1, valid_token_count);
   const Tensor out = call.empty(x0.sizes(), x0.scalar_type());
@@ -73,8 +72,8 @@ Tensor silu_mul(const Tensor& x0, const Tensor& x1,
 }
 
 std::tuple<Tensor, Tensor> silu_mul_quant(const Tensor& x0, const Tensor& x1,
-                                          const std::optional<Tensor>& scale_ub,
-                                          const std::optional<Tensor>& valid_token_count) {
+                                          const OptionalTensor& scale_ub,
+                                          const OptionalTensor& valid_token_count) {
   Call call("silu_mul_quant", x0);
   const SiluMul p = checked_problem(call, x0, x1, valid_token_count);
   const Fp8Results out = allocate_fp8(call, p.x0.rows, p.x0.width, scale_ub);
@@ -85,7 +84,7 @@ std::tuple<Tensor, Tensor> silu_mul_quant(const Tensor& x0, const Tensor& x1,
 }
 
 Tensor silu_mul_backward(const Tensor& grad_out, const Tensor& x0, const Tensor& x1,
-                         const std::optional<Tensor>& valid_token_count) {
+                         const OptionalTensor& valid_token_count) {
   Call call("silu_mul (backward)", x0);
   const SiluMul p = checked_problem(call, x0, x1, valid_token_count);
   call.check_dtype(grad_out, "grad_out", {x0.scalar_type()});

@@ -9,20 +9,10 @@
 namespace oprack {
 namespace {
 
-// In several running sums, which the compiler can keep in one vector.
 template <typename T>
 float dot(const T* a, const T* b, int64_t width) {
-  constexpr int kSums = 16;
-  float sums[kSums] = {}, total = 0;
-  int64_t at = 0;
-  for (; at + kSums <= width; at += kSums) {
-    for (int i = 0; i < kSums; ++i) {
-      sums[i] += static_cast<float>(a[at + i]) * static_cast<float>(b[at + i]);
-    }
-  }
-  for (; at < width; ++at) total += static_cast<float>(a[at]) * static_cast<float>(b[at]);
-  for (const float sum : sums) total += sum;
-  return total;
+  return sum_row(width,
+                 [=](int64_t i) { return static_cast<float>(a[i]) * static_cast<float>(b[i]); });
 }
 
 template <typename T>

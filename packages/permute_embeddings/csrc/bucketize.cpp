@@ -75,8 +75,7 @@ void bucketize_cpu(Call& call, const Bucketize& shared) {
   });
 }
 
-using Optional = std::optional<Tensor>;
-using Buckets = std::tuple<Tensor, Tensor, Optional, Optional, Optional>;
+using Buckets = std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor, OptionalTensor>;
 
 uint32_t checked_ranks(const Call& call, int64_t my_size) {
   call.check(my_size > 0 && my_size <= INT32_MAX, "my_size must be from 1 to 2^31 - 1, but is ",
@@ -84,7 +83,8 @@ uint32_t checked_ranks(const Call& call, int64_t my_size) {
   return my_size;
 }
 
-IndexView per_feature(Call& call, const Optional& tensor, const char* name, int64_t features) {
+IndexView per_feature(Call& call, const OptionalTensor& tensor, const char* name,
+                      int64_t features) {
   if (!tensor) return {};
   call.check(tensor->numel() == features, name, " has shape ", ShapeOf{*tensor},
              ", but block_sizes has ", features, " entries");
@@ -92,8 +92,8 @@ IndexView per_feature(Call& call, const Optional& tensor, const char* name, int6
 }
 
 Buckets bucketize(Call& call, const Sharding& sharding, const Tensor& lengths,
-                  const Tensor& indices, const Optional& weights, const Optional& batch_sizes,
-                  bool with_places, bool with_destinations) {
+                  const Tensor& indices, const OptionalTensor& weights,
+                  const OptionalTensor& batch_sizes, bool with_places, bool with_destinations) {
   const IndexView ids = call.indices(indices, "indices");
   call.check_rank(indices, "indices", 1);
   const int64_t count = indices.numel(), bags = lengths.numel(), features = sharding.features;
@@ -108,8 +108,8 @@ Buckets bucketize(Call& call, const Sharding& sharding, const Tensor& lengths,
       per_feature(call, batch_sizes, "batch_size_per_feature", features), bags,
       call.errors("batch_size_per_feature[{0}] is {1}, but lengths has {2} bags")};
 
-  const auto like = [&](bool wanted, const Optional& tensor) {
-    return wanted ? Optional(call.empty_rows(count, *tensor)) : std::nullopt;
+  const auto like = [&](bool wanted, const OptionalTensor& tensor) {
+    return wanted ? OptionalTensor(call.empty_rows(count, *tensor)) : std::nullopt;
   };
   const Buckets buckets{call.empty({sharding.ranks * bags}, lengths.scalar_type()),
                         *like(true, indices), like(weights.has_value(), weights),
@@ -157,20 +157,16 @@ const IndexView* boundaries_of(Call& call, const std::vector<Tensor>& tensors, i
                ShapeOf{tensor}, ", but needs my_size + 1 = ", ranks + 1, " boundaries");
     views.push_back(call.indices(tensor, "block_bucketize_pos"));
   }
-  IndexView* table = call.scratch<IndexView>(features);
-  call.run(
-      [&] { std::ranges::copy(views, table); },
-      [&](const auto& gpu) { upload(gpu, table, views.data(), features * sizeof(IndexView)); });
-  return table;
+  return call.on_device(views);
 }
 
 Buckets block_bucketize(const Tensor& lengths, const Tensor& indices, bool bucketize_pos,
                         bool sequence, const Tensor& block_sizes, int64_t my_size,
-                        const Optional& weights, const Optional& batch_size_per_feature,
+                        const OptionalTensor& weights, const OptionalTensor& batch_size_per_feature,
                         int64_t /*max_B*/,
                         const std::optional<std::vector<Tensor>>& block_bucketize_pos,
-                        bool keep_orig_idx, const Optional& total_num_blocks,
-                        const Optional& keep_orig_idx_per_feature) {
+                        bool keep_orig_idx, const OptionalTensor& total_num_blocks,
+                        const OptionalTensor& keep_orig_idx_per_feature) {
   Call call("block_bucketize_sparse_features", indices);
   const int64_t features = block_sizes.numel();
   call.check(features <= INT32_MAX, "block_sizes is too long: ", features);
@@ -187,7 +183,7 @@ Buckets block_bucketize(const Tensor& lengths, const Tensor& indices, bool bucke
           call.errors("block_bucketize_pos[{0}][{1}] is {2}, negative or out of order")};
   if (block_bucketize_pos)
     sharding.boundaries = boundaries_of(call, *block_bucketize_pos, features, my_size);
-  if (const Optional& keep = keep_orig_idx_per_feature) {
+  if (const OptionalTensor& keep = keep_orig_idx_per_feature) {
     call.check_dtype(*keep, "keep_orig_idx_per_feature", {ScalarType::Bool});
     call.check(keep->numel() == features, "keep_orig_idx_per_feature has shape ", ShapeOf{*keep},
                ", but block_sizes has ", features, " entries");
@@ -197,10 +193,9 @@ Buckets block_bucketize(const Tensor& lengths, const Tensor& indices, bool bucke
                    sequence);
 }
 
-std::tuple<Tensor, Tensor, Optional, Optional> cyclic_bucketize(const Tensor& lengths,
-                                                                const Tensor& indices,
-                                                                bool bucketize_pos, int64_t my_size,
-                                                                const Optional& weights) {
+std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> cyclic_bucketize(
+    const Tensor& lengths, const Tensor& indices, bool bucketize_pos, int64_t my_size,
+    const OptionalTensor& weights) {
   Call call("bucketize_sparse_features", indices);
   const Sharding sharding{.features = 1, .ranks = checked_ranks(call, my_size)};
   const auto [new_lengths, new_ids, new_weights, places, unused] =

@@ -10,10 +10,7 @@ Tensor int32_constant(const Tensor& like, const std::vector<int64_t>& values) {
   const std::vector<int32_t> narrow(values.begin(), values.end());
   call.check(std::ranges::equal(narrow, values), "lengths add up to more than int32 holds");
   const Tensor result = call.empty({std::ssize(values)}, ScalarType::Int);
-  int32_t* data = result.mutable_data_ptr<int32_t>();
-  call.run(
-      [&] { std::ranges::copy(narrow, data); },
-      [&](const auto& gpu) { upload(gpu, data, narrow.data(), narrow.size() * sizeof(int32_t)); });
+  call.put(result.mutable_data_ptr<int32_t>(), narrow);
   return result;
 }
 

@@ -57,11 +57,11 @@ Selection plan(Call& call, const Tensor& permute, const Tensor& lengths, int64_t
   return plan_selection(call, picks, totals, std::nullopt, {});
 }
 
-using Permuted = std::tuple<Tensor, Tensor, std::optional<Tensor>>;
+using Permuted = std::tuple<Tensor, Tensor, OptionalTensor>;
 
 Permuted permute_keys(Call& call, const Tensor& permute, const Tensor& lengths, int64_t keys,
                       int64_t batch, Sizes lengths_shape, const Tensor& values,
-                      const std::optional<Tensor>& weights, std::optional<int64_t> sum) {
+                      const OptionalTensor& weights, std::optional<int64_t> sum) {
   const int64_t rows = call.check_rows(values, "values");
   check_weights(call, weights, rows, "values");
   const Tensor permuted = call.empty(lengths_shape, lengths.scalar_type());
@@ -73,14 +73,14 @@ Permuted permute_keys(Call& call, const Tensor& permute, const Tensor& lengths, 
 }
 
 Permuted permute_1d(const Tensor& permute, const Tensor& lengths, const Tensor& values,
-                    const std::optional<Tensor>& weights, std::optional<int64_t> sum) {
+                    const OptionalTensor& weights, std::optional<int64_t> sum) {
   Call call("permute_1D_sparse_data", values);
   return permute_keys(call, permute, lengths, lengths.numel(), 1, {permute.numel()}, values,
                       weights, sum);
 }
 
 Permuted permute_2d(const Tensor& permute, const Tensor& lengths, const Tensor& values,
-                    const std::optional<Tensor>& weights, std::optional<int64_t> sum) {
+                    const OptionalTensor& weights, std::optional<int64_t> sum) {
   Call call("permute_2D_sparse_data", values);
   call.check_rank(lengths, "lengths", 2);
   const int64_t batch = lengths.size(1);
@@ -89,7 +89,7 @@ Permuted permute_2d(const Tensor& permute, const Tensor& lengths, const Tensor& 
 }
 
 Permuted permute_2d_flat(const Tensor& permute, const Tensor& lengths, const Tensor& values,
-                         int64_t stride, const std::optional<Tensor>& weights,
+                         int64_t stride, const OptionalTensor& weights,
                          std::optional<int64_t> sum) {
   Call call("permute_2D_sparse_data_input1D", values);
   const int64_t bags = lengths.numel();

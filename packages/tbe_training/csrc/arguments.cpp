@@ -1,7 +1,5 @@
 #include "arguments.h"
 
-#include <cstring>
-
 namespace oprack {
 namespace {
 
@@ -19,7 +17,7 @@ enum Layout {
 }  // namespace
 
 Store checked_store(const Call& call, const char* name, const Tensor& near,
-                    const MaybeTensor& managed, ScalarType dtype, int64_t count) {
+                    const OptionalTensor& managed, ScalarType dtype, int64_t count) {
   call.check_dtype(near, name, {dtype});
   if (managed) call.check_dtype(*managed, name, {dtype});
   const int64_t given = near.numel() + (managed ? managed->numel() : 0);
@@ -29,16 +27,6 @@ Store checked_store(const Call& call, const char* name, const Tensor& near,
     return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
   };
   return {bytes(near), managed ? bytes(*managed) : nullptr, near.numel()};
-}
-
-Tensor on_device(const Call& call, const void* bytes, int64_t count) {
-  const Tensor copy = call.empty({count / 8}, ScalarType::Long);
-  if (!call.on_gpu()) {
-    std::memcpy(copy.mutable_data_ptr(), bytes, count);
-  } else if constexpr (kWithCuda) {
-    upload(call.gpu(), copy.mutable_data_ptr(), bytes, count);
-  }
-  return copy;
 }
 
 Inputs::Inputs(Call& call, const TableArguments& table_arguments,
@@ -101,8 +89,7 @@ void Inputs::read_batch(const BatchArguments& arguments) {
     call_.check_float(*sample_weights, "per_sample_weights");
     call_.check(sample_weights->sizes().equals({batch.lookups}), "per_sample_weights has shape ",
                 ShapeOf{*sample_weights}, ", unlike indices, which has ", ShapeOf{indices});
-    batch.sample_weights = kept_.emplace_back(call_.converted(*sample_weights, ScalarType::Float))
-                               .const_data_ptr<float>();
+    batch.sample_weights = call_.floats(*sample_weights);
   }
   if (!batch_sizes.empty()) {
     call_.check(pooled, "batch_size_per_feature_per_rank needs pooling_mode SUM or MEAN");
@@ -138,8 +125,7 @@ void Inputs::read_slices(const Numbers& batch_sizes, const Numbers& widths) {
   batch.size = std::ranges::max(batch_sizes);
   batch.slice_count = batch_sizes.size();
   batch.ranks = ranks;
-  kept_.push_back(on_device(call_, slices.data(), slices.size() * sizeof(Slice)));
-  batch.slices = static_cast<const Slice*>(kept_.back().const_data_ptr());
+  batch.slices = call_.on_device(slices);
 }
 
 Backward Inputs::backward(const Tensor& grad_output, const Tensor& hyperparameters) {

@@ -8,7 +8,6 @@
 namespace oprack {
 
 using Numbers = std::vector<int64_t>;
-using MaybeTensor = std::optional<Tensor>;
 
 inline constexpr const char* kModule = "SplitTableBatchedEmbeddingBagsCodegen";
 inline constexpr const char* kDenseModule = "DenseTableBatchedEmbeddingBagsCodegen";
@@ -19,23 +18,20 @@ enum BoundsMode { kFatal, kWarning, kIgnore, kNoCheck };
 struct TableArguments {
   const Tensor &weights, &features;
   const Numbers& layout;
-  const MaybeTensor& managed;
+  const OptionalTensor& managed;
 };
 
 struct BatchArguments {
   const Tensor &indices, &offsets;
   int64_t pooling_mode, bounds_mode;
-  const MaybeTensor& sample_weights;
+  const OptionalTensor& sample_weights;
   // Of a variable batch, and otherwise empty: the bags of each slice, and each feature's width.
   const Numbers &batch_sizes, &widths;
 };
 
 // `count` values, split between `near` and, if it is given, `managed`.
 Store checked_store(const Call& call, const char* name, const Tensor& near,
-                    const MaybeTensor& managed, ScalarType dtype, int64_t count);
-
-// A copy of host bytes, a multiple of 8, on the call's device.
-Tensor on_device(const Call& call, const void* bytes, int64_t count);
+                    const OptionalTensor& managed, ScalarType dtype, int64_t count);
 
 // The views here last as long as this object and its call.
 class Inputs {

@@ -30,15 +30,16 @@ void run_update(Call& call, const Inputs& in, const Update& p, const DistinctRow
 void update(const Tensor& weights, const Tensor& features, const Numbers& layout,
             const Tensor& indices, const Tensor& offsets, int64_t pooling_mode, int64_t bounds_mode,
             const Tensor& hyperparameters, const Tensor& grad_output, int64_t optimizer,
-            const MaybeTensor& state, const MaybeTensor& managed, const MaybeTensor& sample_weights,
-            const Numbers& batch_sizes, const Numbers& widths, const MaybeTensor& managed_state,
-            const MaybeTensor& state2, const MaybeTensor& managed_state2) {
+            const OptionalTensor& state, const OptionalTensor& managed,
+            const OptionalTensor& sample_weights, const Numbers& batch_sizes, const Numbers& widths,
+            const OptionalTensor& managed_state, const OptionalTensor& state2,
+            const OptionalTensor& managed_state2) {
   Call call(kModule, weights);
   Inputs in(call, {weights, features, layout, managed},
             {indices, offsets, pooling_mode, bounds_mode, sample_weights, batch_sizes, widths});
   Update p{in.backward(grad_output, hyperparameters), static_cast<int>(optimizer)};
-  const auto read_state = [&](State kind, const char* name, const MaybeTensor& near,
-                              const MaybeTensor& rest) -> Store {
+  const auto read_state = [&](State kind, const char* name, const OptionalTensor& near,
+                              const OptionalTensor& rest) -> Store {
     if (kind == State::kNone) return {};
     call.check(near.has_value(), "the optimizer needs ", name);
     return kind == State::kPerRow
@@ -58,7 +59,7 @@ std::tuple<Tensor, Tensor> sparse_gradient(const Tensor& weights, const Tensor& 
                                            const Tensor& offsets, int64_t pooling_mode,
                                            int64_t bounds_mode, const Tensor& hyperparameters,
                                            const Tensor& grad_output, int64_t capacity,
-                                           const MaybeTensor& sample_weights,
+                                           const OptionalTensor& sample_weights,
                                            const Numbers& batch_sizes, const Numbers& widths) {
   Call call(kModule, weights);
   Inputs in(call, {weights, features, layout, std::nullopt},
@@ -82,8 +83,8 @@ std::tuple<Tensor, Tensor> sparse_gradient(const Tensor& weights, const Tensor& 
 Tensor sample_gradient(const Tensor& weights, const Tensor& features, const Numbers& layout,
                        const Tensor& indices, const Tensor& offsets, int64_t pooling_mode,
                        int64_t bounds_mode, const Tensor& hyperparameters,
-                       const Tensor& grad_output, const MaybeTensor& feature_requires_grad,
-                       const MaybeTensor& managed, const Numbers& batch_sizes,
+                       const Tensor& grad_output, const OptionalTensor& feature_requires_grad,
+                       const OptionalTensor& managed, const Numbers& batch_sizes,
                        const Numbers& widths) {
   Call call(kModule, weights);
   Inputs in(call, {weights, features, layout, managed},

@@ -33,13 +33,12 @@ void copy_blocks(const Tensor& target, const Tensor& source, const Tensor& start
   call.check(bounds.back() == given_packed.numel(), "the blocks do not add up to the output");
 
   const Tensor to = call.contiguous(target), from = call.contiguous(source);
-  const Tensor table = on_device(call, bounds.data(), bounds.size() * sizeof(int64_t));
   char* const written = static_cast<char*>(to.mutable_data_ptr());
   char* const read = static_cast<char*>(const_cast<void*>(from.const_data_ptr()));
   const BlockCopy p{.packed = gather ? written : read,
                     .buffer = gather ? read : written,
                     .gather = gather,
-                    .bounds = table.const_data_ptr<int64_t>(),
+                    .bounds = call.on_device(bounds),
                     .starts = call.indices(starts, "vbe_output_offsets"),
                     .count = std::ssize(sizes),
                     .longest = longest,

@@ -11,15 +11,13 @@ int64_t* checked_counter(const Call& call, const Tensor& counter, const char* na
   return counter.mutable_data_ptr<int64_t>();
 }
 
-std::tuple<Tensor, Tensor> lookup(const Tensor& weights, const Tensor& features,
-                                  const Numbers& layout, const Tensor& indices,
-                                  const Tensor& offsets, int64_t pooling_mode, int64_t bounds_mode,
-                                  const Tensor& hyperparameters, const Tensor& bad_count,
-                                  std::optional<ScalarType> output_dtype,
-                                  const MaybeTensor& managed, const MaybeTensor& sample_weights,
-                                  const std::optional<Numbers>& batch_sizes,
-                                  const std::optional<Numbers>& widths, const MaybeTensor& step,
-                                  const MaybeTensor& rounding_state, bool dense) {
+std::tuple<Tensor, Tensor> lookup(
+    const Tensor& weights, const Tensor& features, const Numbers& layout, const Tensor& indices,
+    const Tensor& offsets, int64_t pooling_mode, int64_t bounds_mode, const Tensor& hyperparameters,
+    const Tensor& bad_count, std::optional<ScalarType> output_dtype, const OptionalTensor& managed,
+    const OptionalTensor& sample_weights, const std::optional<Numbers>& batch_sizes,
+    const std::optional<Numbers>& widths, const OptionalTensor& step,
+    const OptionalTensor& rounding_state, bool dense) {
   Call call(dense ? kDenseModule : kModule, weights);
   const Numbers none;
   const Inputs in(call, {weights, features, layout, managed},

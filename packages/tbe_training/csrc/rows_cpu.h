@@ -97,21 +97,4 @@ void add_rows(float* sum, std::span<const Addend> addends, DType dtype, int64_t 
   });
 }
 
-// The sum of `term(column)`, in an order that suits vectors of any size.
-template <typename Term>
-float sum_row(int64_t width, const Term& term) {
-  constexpr int kLanes = 16;
-  float sums[kLanes] = {};
-  int64_t c = 0;
-  for (; c + kLanes <= width; c += kLanes) {
-#pragma GCC unroll 1
-    for (int i = 0; i < kLanes; ++i) sums[i] += term(c + i);
-  }
-  for (int i = 0; i < kLanes / 2; ++i) sums[i] += sums[i + kLanes / 2];
-  for (int i = 0; i < kLanes / 4; ++i) sums[i] += sums[i + kLanes / 4];
-  float total = (sums[0] + sums[2]) + (sums[1] + sums[3]);
-  for (; c < width; ++c) total += term(c);
-  return total;
-}
-
 }  // namespace oprack

@@ -6,8 +6,6 @@
 namespace oprack {
 namespace {
 
-using OptionalTensor = std::optional<Tensor>;
-
 Math accumulation(bool fast) { return fast ? Math::kFp8 : Math::kFp8Precise; }
 
 Product fp8_product(Call& call, Math math, const Tensor& x, const Tensor& w, int64_t w_rank = 2,
@@ -119,7 +117,7 @@ BlockScales block_scales(Call& call, const Tensor& scales, const char* name, int
   call.check_float(scales, name);
   check_matrix(call, scales, name, k_first ? along : down, k_first ? down : along);
   check_size(call, scales.numel(), "the number of scales");
-  return {fp32_data(call, scales), height, depth, k_first ? 1 : along, k_first ? down : 1};
+  return {call.floats(scales), height, depth, k_first ? 1 : along, k_first ? down : 1};
 }
 
 Tensor multiply_blocks(Call& call, const Tensor& XQ, const Tensor& WQ, const Tensor& x_scale,

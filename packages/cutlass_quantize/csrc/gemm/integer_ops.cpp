@@ -28,7 +28,7 @@ Tensor i8i8bf16_dynamic(const Tensor& XQ, const Tensor& WQ, const Tensor& scale,
 }
 
 Tensor bf16i4bf16_rowwise(const Tensor& X, const Tensor& W, const Tensor& w_scale_group,
-                          const Tensor& w_zero_group, const std::optional<Tensor>& bias,
+                          const Tensor& w_zero_group, const OptionalTensor& bias,
                           std::optional<int64_t> group_size) {
   Call call("bf16i4bf16_rowwise", X);
   check_float_rows(call, X, "X");

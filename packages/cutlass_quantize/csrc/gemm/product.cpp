@@ -64,19 +64,19 @@ void Product::check_each_row(const Tensor& values, const char* name, int64_t cou
 
 RowScales Product::token_scales(const Tensor& scales, const char* name) {
   check_each_row(scales, name, gemm.m, x_name_);
-  return {fp32_data(call_, scales)};
+  return {call_.floats(scales)};
 }
 
 RowScales Product::channel_scales(const Tensor& scales, const char* name) {
   check_each_row(scales, name, leading_size(w_), w_name_);
-  return {fp32_data(call_, scales)};
+  return {call_.floats(scales)};
 }
 
 RowScales Product::one_scale(const Tensor& scale, const char* name) {
   return {one_float(call_, scale, name), 0};
 }
 
-void Product::set_bias(const std::optional<Tensor>& bias) {
+void Product::set_bias(const OptionalTensor& bias) {
   if (!bias) return;
   check_each_row(*bias, "bias", leading_size(w_), w_name_);
   bias_ = bias;
@@ -140,10 +140,7 @@ void Product::run_on_hopper(const Device& gpu) {
     gemm.x.width *= x_.element_size();
     gemm.x.stride *= x_.element_size();
     gemm.w = aligned_rows(call_, w_);
-    if (int4_) {
-      gemm.int4 = {aligned_rows(call_, int4_->scales), aligned_rows(call_, int4_->zeros),
-                   to_dtype(int4_->scales.scalar_type()), static_cast<int>(int4_->group_size)};
-    }
+    if (int4_) gemm.int4 = int4_->groups([&](const Tensor& t) { return aligned_rows(call_, t); });
     const GemmShape shape{gemm.math,
                           gemm.m,
                           gemm.n,
@@ -153,7 +150,7 @@ void Product::run_on_hopper(const Device& gpu) {
                           gemm.output_is_aligned()};
     const GemmPlan plan = plan_gemm(shape, gpu.sm_count);
     if (!plan.ping_pong) return launch_gemm(gpu, gemm, plan);
-    if (bias_) gemm.bias = fp32_data(call_, *bias_);
+    if (bias_) gemm.bias = call_.floats(*bias_);
     launch_ping_pong(gpu, gemm);
   }
 }

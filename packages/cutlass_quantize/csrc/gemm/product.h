@@ -15,7 +15,7 @@ class Product {
   RowScales token_scales(const Tensor& scales, const char* name);
   RowScales channel_scales(const Tensor& scales, const char* name);
   RowScales one_scale(const Tensor& scale, const char* name);
-  void set_bias(const std::optional<Tensor>& bias);
+  void set_bias(const OptionalTensor& bias);
 
   // The result keeps the leading dimensions of x, unless `flat`.
   Tensor run(bool flat = false);
@@ -35,7 +35,7 @@ class Product {
 
   Call& call_;
   Tensor x_, w_;
-  std::optional<Tensor> bias_;
+  OptionalTensor bias_;
   const char *x_name_ = "XQ", *w_name_ = "the weights";
   const Int4Weights* int4_ = nullptr;
 };

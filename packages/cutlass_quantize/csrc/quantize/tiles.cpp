@@ -46,8 +46,8 @@ void run(Call& call, const QuantizeTiles& p) {
       [&](const auto& gpu) { launch_quantize_tiles(gpu, p); });
 }
 
-std::vector<Tensor> quantize_fp8_per_row(const Tensor& input, const std::optional<Tensor>& /*bs*/,
-                                         const std::optional<Tensor>& scale_ub,
+std::vector<Tensor> quantize_fp8_per_row(const Tensor& input, const OptionalTensor& /*bs*/,
+                                         const OptionalTensor& scale_ub,
                                          std::optional<ScalarType> output_dtype,
                                          bool stochastic_rounding) {
   Call call("quantize_fp8_per_row", input);
@@ -74,7 +74,7 @@ std::vector<Tensor> quantize_fp8_per_row(const Tensor& input, const std::optiona
 }
 
 std::tuple<Tensor, Tensor> quantize_blocks(Call& call, const Tensor& x, int64_t rows, int64_t width,
-                                           const std::optional<Tensor>& scale_ub, bool k_major) {
+                                           const OptionalTensor& scale_ub, bool k_major) {
   const DType input_dtype = check_float_rows(call, x, "x");
   const Matrix source = call.matrix(x);
   rows = clamp(source.rows, 1, rows);
@@ -100,7 +100,7 @@ std::tuple<Tensor, Tensor> quantize_blocks(Call& call, const Tensor& x, int64_t 
 }
 
 std::tuple<Tensor, Tensor> quantize_fp8_block(const Tensor& x, int64_t block_m, int64_t block_k,
-                                              const std::optional<Tensor>& scale_ub, bool k_major) {
+                                              const OptionalTensor& scale_ub, bool k_major) {
   Call call("quantize_fp8_block", x);
   check_positive(call, block_m, "block_m");
   check_positive(call, block_k, "block_k");
@@ -108,8 +108,8 @@ std::tuple<Tensor, Tensor> quantize_fp8_block(const Tensor& x, int64_t block_m, 
 }
 
 std::tuple<Tensor, Tensor> quantize_fp8_group(const Tensor& x, int64_t group_size,
-                                              const std::optional<Tensor>& scale_ub,
-                                              const std::optional<Tensor>& m_sizes, bool k_major) {
+                                              const OptionalTensor& scale_ub,
+                                              const OptionalTensor& m_sizes, bool k_major) {
   Call call("quantize_fp8_group", x);
   check_positive(call, group_size, "group_size");
   call.check(!m_sizes, "m_sizes is not supported");

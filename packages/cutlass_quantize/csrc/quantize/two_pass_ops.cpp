@@ -9,8 +9,6 @@
 namespace oprack {
 namespace {
 
-using OptionalTensor = std::optional<Tensor>;
-
 // A contiguous float tensor.
 struct Source {
   Tensor tensor;
