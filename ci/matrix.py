@@ -7,7 +7,6 @@ supported Python and several releases of torch, which downloads some gigabytes.
 import re
 import shlex
 import sys
-import tarfile
 import tempfile
 import zipfile
 from collections import Counter
@@ -85,8 +84,8 @@ class Matrix:
             return None
         archive, folder = self.scratch / "old.tar", self.scratch / f"old_{feature}"
         run("git", "archive", "-o", archive, f"{changes[0]}^")
-        with tarfile.open(archive) as files:
-            files.extractall(folder, filter="data")
+        folder.mkdir()
+        run("tar", "-xf", archive, "-C", folder)
         return folder / "packages" / feature
 
     def mixed_versions(self) -> None:

@@ -1,5 +1,6 @@
 """The same kernel libraries under each supported Python and several releases of torch."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from build_dist import ROOT
 from environments import check_features, doctor, installed, run
 
 Wheels = dict[str, Path]  # By package.
@@ -19,7 +21,13 @@ class Row(NamedTuple):
     fbgemm: str  # The release for that torch.
 
 
-USUAL = Row("3.12", "torch==2.13.0", "fbgemm-gpu-cpu==1.8.0")
+def pinned(name: str) -> str:
+    """The requirement for `name` in the root's dependency groups."""
+    (requirement,) = re.findall(rf'"({name}==[^"]+)"', (ROOT / "pyproject.toml").read_text())
+    return requirement
+
+
+USUAL = Row("3.12", pinned("torch"), pinned("fbgemm-gpu-cpu"))
 ROWS = [
     Row("3.12", "torch==2.11.0", "fbgemm-gpu-cpu==1.6.0"),
     Row("3.12", "torch", "fbgemm-gpu-cpu"),

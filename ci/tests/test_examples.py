@@ -1,8 +1,6 @@
 """The programs in docs/examples/."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,13 +8,14 @@ import torch
 from movielens import Rating, RatingsError, read_ratings
 from recommender import auc, generated_ratings
 
+from oprack.testing.processes import run_python
+
 ROOT = Path(__file__).parents[2]
 RATINGS = [Rating(196, 242, 3, 881250949), Rating(22, 377, 4.5, 878887116)]
 
 
 def run_example(name, *arguments):
-    command = [sys.executable, ROOT / "docs" / "examples" / name, *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+    return run_python(ROOT / "docs" / "examples" / name, *arguments)
 
 
 def test_demo():

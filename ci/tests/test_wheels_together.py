@@ -1,21 +1,17 @@
 """What holds across the wheels, in one process or a fresh one."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from oprack import core, jagged_cumsum, moe_gather
+from oprack.testing.processes import python_output, run_python
 
 OVERFLOWING = "torch.full((3,), 2**30, dtype=torch.int32, device='cuda')"
 
 
-def run_python(code, **env):
+def run_code(code, **env):
     prelude = "import torch\nfrom oprack import core, jagged_cumsum\n"
-    command = [sys.executable, "-c", prelude + code]
-    return subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
+    return run_python("-c", prelude + code, **env)
 
 
 def test_listed_ops_are_the_registered_and_exported_ones():
@@ -34,7 +30,7 @@ def test_listed_ops_are_the_registered_and_exported_ones():
 
 
 def test_doctor_passes_every_wheel():
-    report = subprocess.check_output([sys.executable, "-m", "oprack.core", "doctor"], text=True)
+    report = python_output("-m", "oprack.core", "doctor")
     where = "cpu and cuda" if torch.cuda.is_available() else "cpu"
     assert report.count(f"self-test: passed on {where}\n") == len(core.list_plugins()) > 0
     assert f"torch   {torch.__version__}" in report
@@ -59,7 +55,7 @@ def test_each_wheel_keeps_its_own_errors():
 @pytest.mark.gpu
 def test_sync_checks_raise_from_the_guilty_call():
     code = f"jagged_cumsum.asynchronous_complete_cumsum({OVERFLOWING})"
-    assert "overflows int32" in run_python(code, OPRACK_SYNC_CHECKS="1").stderr
+    assert "overflows int32" in run_code(code, OPRACK_SYNC_CHECKS="1").stderr
 
 
 @pytest.mark.gpu
@@ -78,7 +74,7 @@ graph.replay()
 print(offsets.tolist())
 jagged_cumsum.check_errors()
 """
-    done = run_python(code)
+    done = run_code(code)
     assert done.stdout == f"[0, {2**30}, 0, 0]\n"
     assert "overflows int32 at output element" in done.stderr
 

@@ -27,7 +27,7 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall"]
 # These change no result, and let loops with square roots or selections use vectors.
 _VECTOR_FLAGS = ["-fno-math-errno", "-fno-trapping-math"]
 _LINKER_OPTIONS = ["-s", "--version-script=exports.map", "--gc-sections"]
-# The flag does not hide the standard library's templates, nor what static libraries bring.
+# -fvisibility hides neither the standard library's templates nor what static libraries bring.
 _EXPORTS = "{ global: oprack_*; PyInit_*; local: *; };"
 _RULES = """
 rule cxx

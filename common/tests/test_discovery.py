@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from importlib import metadata
 
@@ -10,6 +9,7 @@ import pytest
 
 from oprack import core
 from oprack.core import cli
+from oprack.testing.processes import python_output
 
 WORKING = """
 def build_info(): return {"version": "1.0", "cuda": None, "architectures": []}
@@ -51,7 +51,7 @@ from oprack.core import cli
 cli.main(["list"])
 assert not [name for name in sys.modules if name == "torch" or name.endswith("._runtime")]
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    python_output("-c", code)
 
 
 def test_list(install, capsys):

@@ -1,19 +1,16 @@
 """The path for GPUs other than sm_90, forced in a process of its own."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from oprack.testing.processes import run_python
 
 pytestmark = pytest.mark.gpu
 
 
 def run_forced(*arguments):
-    env = {**os.environ, "OPRACK_FORCE_GEMM_FALLBACK": "1"}
-    command = [sys.executable, *arguments]
-    done = subprocess.run(command, env=env, text=True, capture_output=True)
+    done = run_python(*arguments, OPRACK_FORCE_GEMM_FALLBACK="1")
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 

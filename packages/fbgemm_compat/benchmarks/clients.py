@@ -20,14 +20,14 @@ import torch
 from client_workloads import WORKLOADS
 
 from oprack.bench import timing
-from oprack.core import fbgemm_provider
+from oprack.core.provider import SWITCH, fbgemm_provider
 
 SWITCH_VALUES = {"oprack": "1", "FBGEMM": "0"}
 
 
 def serve(side: str, name: str, pipe: Connection) -> None:
     """Build a workload, and then call the methods that are asked for."""
-    os.environ["OPRACK_REPLACE_FBGEMM"] = SWITCH_VALUES[side]
+    os.environ[SWITCH] = SWITCH_VALUES[side]
     if fbgemm_provider() != side:
         raise SystemExit(f"{side} is not installed, or its switch has no effect")
     workload = WORKLOADS[name]()

@@ -1,14 +1,13 @@
 """Which `fbgemm_gpu` a new process gets, and what it says when wheels are absent."""
 
 import os
-import subprocess
-import sys
 import textwrap
 from importlib import metadata
 
 import pytest
 
 from oprack import core
+from oprack.testing.processes import run_python
 
 SHOW = "import fbgemm_gpu; print(fbgemm_gpu.__version__)"
 OURS, THEIRS = "1.8.0+oprack\n", "theirs\n"
@@ -16,12 +15,8 @@ alone = pytest.mark.skipif(core.fbgemm_provider() == "FBGEMM", reason="FBGEMM is
 
 
 def python(*arguments, path=None, switch=None):
-    env = {name: value for name, value in os.environ.items() if name != "OPRACK_REPLACE_FBGEMM"}
-    if switch is not None:
-        env["OPRACK_REPLACE_FBGEMM"] = switch
-    if path:
-        env["PYTHONPATH"] = os.pathsep.join([str(path), *filter(None, [env.get("PYTHONPATH")])])
-    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+    paths = os.pathsep.join(map(str, filter(None, [path, os.environ.get("PYTHONPATH")])))
+    return run_python(*arguments, OPRACK_REPLACE_FBGEMM=switch, PYTHONPATH=paths or None)
 
 
 @pytest.fixture
