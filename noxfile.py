@@ -94,7 +94,7 @@ def asan(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Race FBGEMM, if it is importable, and PyTorch. Arguments go to `python -m oprack.bench`."""
-    install_oprack(session, split_features(session)[0] or FEATURES)
+    install_oprack(session, split_features(session)[0] or FEATURES, "plot")
     session.run("python", "-m", "oprack.bench", *session.posargs)
 
 
@@ -150,7 +150,8 @@ def lint(session: nox.Session) -> None:
     fix = "--fix" in session.posargs
     session.run("ruff", "check", *["--fix"] * fix)
     session.run("ruff", "format", *["--check"] * (not fix))
-    tops = ["common/native", "common/sparse", *(f"packages/{feature}/csrc" for feature in FEATURES)]
+    tops = ["common/native", "common/sparse", "ci"]
+    tops += [f"packages/{feature}/csrc" for feature in FEATURES]
     native = [
         os.path.join(folder, name)
         for top in tops

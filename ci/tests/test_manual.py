@@ -1,14 +1,13 @@
 """The READMEs and docs/: their code runs, their links lead somewhere, and they are up to date."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from reference import page
 
 from oprack import core
+from oprack.testing.processes import python_output
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "common/README.md"]
@@ -26,14 +25,14 @@ def name_of(path):
 @pytest.mark.parametrize("path", sorted(p for p in PAGES if blocks_of(p, "python")), ids=name_of)
 def test_python_blocks_run(path):
     code = f"for block in {blocks_of(path, 'python')!r}: exec(block, {{}})"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    python_output("-c", code)
 
 
 def test_ci_runs_every_nox_session_that_a_block_shows():
-    """The matrix runs the blocks of pip commands. `bench` needs a GPU."""
+    """The matrix runs the blocks of pip commands."""
     shown = re.findall(r"nox -s (\w+)", "".join(b for p in PAGES for b in blocks_of(p, "sh")))
     run = " ".join(re.findall(r"^ci/nox -s (.*)", (ROOT / ".ci/run").read_text(), re.MULTILINE))
-    assert set(shown) - set(run.split()) == {"bench"}
+    assert shown and set(shown) <= set(run.split())
 
 
 @pytest.mark.parametrize("path", sorted(PAGES), ids=name_of)

@@ -8,18 +8,13 @@ import torch
 from torch import Tensor
 
 from oprack import cutlass_quantize as ours
-from oprack.bench import Race, Row, extra, find_peer, size_of
+from oprack.bench import Race, Row, extra, find_peer, sides_of, size_of
 
 GENAI = "fbgemm_gpu.experimental.gen_ai"
 TRITON = "fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm"
 Sides = dict[str, Callable[..., Any] | None]
 
-
-def sides(op: str) -> Sides:
-    return {
-        "oprack": getattr(ours, op),
-        "fbgemm": find_peer(GENAI) and getattr(torch.ops.fbgemm, op),
-    }
+sides = partial(sides_of, ours, module=GENAI)
 
 
 def normal(*shape: int, device: str) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 
 from oprack.core import list_plugins
 
-from .race import run_row
+from .race import Result, run_row
 from .report import geometric_means, tables
 from .rows import Row
 from .timing import copy_rate
@@ -37,14 +37,30 @@ def _fbgemm_versions() -> dict[str, str]:
     return {d.name: d.version for d in metadata.distributions() if "fbgemm" in (d.name or "")}
 
 
+def _report(record_file: Path, plot: Path) -> None:
+    try:
+        from .chart import save_chart
+
+        record = json.loads(record_file.read_bytes())
+        results = [Result(**row) for row in record["rows"]]
+        save_chart(results, record["device"], plot)
+    except (ImportError, OSError, KeyError, TypeError, ValueError) as error:
+        sys.exit(f"cannot draw {record_file}: {type(error).__name__}: {error}")
+    print(tables(results))
+    print(f"Wrote {plot}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m oprack.bench", description=__doc__)
     parser.add_argument("features", nargs="*", help="such as tbe_training; default: all installed")
     parser.add_argument("--match", default="", help="only rows whose 'op shape' holds this text")
     parser.add_argument("--json", type=Path, default=Path("bench.json"), help="where results go")
+    parser.add_argument("--plot", type=Path, help="measure nothing, and draw --json into this file")
     parser.add_argument("--rounds", type=int, default=15, help="samples per side (default 15)")
     parser.add_argument("--packages", type=Path, default=Path("packages"))
     options = parser.parse_args()
+    if options.plot:
+        return _report(options.json, options.plot)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":

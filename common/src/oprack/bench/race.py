@@ -90,7 +90,7 @@ def run_row(
     sides = {name: side for name, side in race.sides.items() if side is not None}
     sets = input_sets(race, device)
     _check(row, race, sides, sets[0])
-    gpu, peaks = {}, {}
+    gpu, eager_us, peaks = {}, {}, {}
     if device == "cuda":
         timer: Callable[..., timing.Timer] = partial(timing.graph_timer, cold=race.cold)
         if race.training or race.queued:
@@ -102,8 +102,9 @@ def run_row(
             gpu = timing.medians({name: timer(side, sets) for name, side in sides.items()}, rounds)
         if race.training:
             peaks = {name: timing.peak_bytes(side, sets[0]) for name, side in sides.items()}
-    timers = {name: timing.eager_timer(side, sets, device) for name, side in sides.items() if eager}
-    # A backward hands over to autograd's thread, which makes its host time the noisier.
-    eager_us = timing.medians(timers, rounds if race.training and gpu else max(rounds // 3, 1))
+    if eager:
+        timers = {name: timing.eager_timer(side, sets, device) for name, side in sides.items()}
+        # A backward hands over to autograd's thread, which makes its host time the noisier.
+        eager_us = timing.medians(timers, rounds if race.training and gpu else max(rounds // 3, 1))
     floor = race.floor_bytes / copy_rate
     return Result(wheel, row.op, row.shape, gpu, eager_us, floor, race.flops, row.in_mean, peaks)

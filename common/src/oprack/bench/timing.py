@@ -74,7 +74,7 @@ def medians(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
     """Sample each timer once a round, starting with a different one each time."""
     names = list(timers)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds + 1 if names else 0):
+    for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(timers[name]())
     return {name: statistics.median(values[1:]) for name, values in samples.items()}

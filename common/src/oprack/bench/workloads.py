@@ -13,10 +13,10 @@ from .rows import Race, Row, find_peer
 
 
 def sides_of(
-    package: ModuleType, op: str, alone: bool = False
+    package: ModuleType, op: str, alone: bool = False, module: str = "fbgemm_gpu"
 ) -> dict[str, Callable[..., Any] | None]:
-    """Our function and FBGEMM's op of one name, or ours `alone`."""
-    peer = None if alone else find_peer("fbgemm_gpu")
+    """Our function and FBGEMM's op of one name, which `module` loads; or ours `alone`."""
+    peer = None if alone else find_peer(module)
     return {"oprack": getattr(package, op), "fbgemm": peer and getattr(torch.ops.fbgemm, op)}
 
 
