@@ -1,8 +1,6 @@
 // The CPU kernels of token_rows.h.
 #include "token_rows.h"
 
-#include <vector>
-
 #include "oprack/parallel.h"
 #include "oprack/simd.h"
 
@@ -23,19 +21,16 @@ void write_dot(const TokenRows& p, int64_t token, int64_t slot, int64_t row) {
               live ? dot(p.tokens.row<T>(token), p.routed.row<T>(row), p.width) : 0);
 }
 
-template <typename Body>
-void each_token_range(const TokenRows& p, const Body& body) {
-  const int64_t rows_each = ceil_div(p.slots.row_count, std::max<int64_t>(p.token_count, 1));
-  parallel_ranges(p.token_count, (rows_each + 1) * p.width,
-                  [&](int64_t begin, int64_t end) { vectorized([&] { body(begin, end); }); });
+int64_t cost_of_token(const TokenRows& p) {
+  return (ceil_div(p.slots.row_count, std::max<int64_t>(p.token_count, 1)) + 1) * p.width;
 }
 
 // Zeroes the rows of skipped slots, and calls `write(token, slot, row)` for every slot.
 template <typename Write>
 void spread_with(const TokenRows& p, const Write& write) {
   const int64_t bytes = p.width * p.element_bytes;
-  each_token_range(p, [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin; token < end; ++token) {
+  parallel_each(p.token_count, cost_of_token(p), [&](int64_t token) {
+    vectorized([&] {
       const Range slots = p.slots.of(token);
       for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
         const int64_t row = p.slots.rows[slot];
@@ -44,7 +39,7 @@ void spread_with(const TokenRows& p, const Write& write) {
         }
         write(token, slot, row);
       }
-    }
+    });
   });
 }
 
@@ -100,10 +95,14 @@ void spread_cpu(const TokenRows& p) {
 
 void collect_cpu(const TokenRows& p) {
   dispatch_float_or_double(p.dtype, [&]<typename T>() {
-    each_token_range(p, [&](int64_t begin, int64_t end) {
-      std::vector<Accumulator<T>> sums(p.width);
-      for (int64_t token = begin; token < end; ++token) collect_token<T>(p, token, sums.data());
-    });
+    const int64_t cost = cost_of_token(p), size = kElementsWorthAThread / (cost + 1) + 1;
+    parallel_with_scratch<Accumulator<T>>(
+        p.token_count, size, cost, p.width, [&](Range tokens, Accumulator<T>* sums) {
+          vectorized([&] {
+            for (int64_t token = tokens.begin; token < tokens.end; ++token)
+              collect_token<T>(p, token, sums);
+          });
+        });
   });
 }
 

@@ -88,25 +88,23 @@ template <typename Body>
 void in_tasks(const Lookup& p, int64_t count, const Body& body) {
   if (count == 0) return;
   const int64_t cost = (1 + p.batch.lookups / count) * p.tables.max_width;
-  const int64_t size = clamp(count / 64, 1, kTask);
-  parallel_tasks(ceil_div(count, size), size * cost, [&](int64_t task) {
-    ScratchRow scratch(p.tables.max_width);
-    vectorized(
-        [&] { body(Range{task * size, std::min(count, (task + 1) * size)}, scratch.data()); });
-  });
+  parallel_with_scratch<float>(
+      count, clamp(count / 64, 1, kTask), cost, p.tables.max_width,
+      [&](Range range, float* scratch) { vectorized([&] { body(range, scratch); }); });
 }
 
 }  // namespace
 
 void lookup_cpu(const Lookup& p) {
-  p.start.run();
   if (p.batch.pooling != Pooling::kNone) {
-    return in_tasks(p, p.batch.bags, [&](Range bags, float* sum) { pool_bags(p, bags, sum); });
+    in_tasks(p, p.batch.bags, [&](Range bags, float* sum) { pool_bags(p, bags, sum); });
+  } else {
+    for (int64_t bag = 0; bag < p.batch.bags; ++bag) p.audit_offsets(bag);
+    const Owners owners(p.batch);
+    in_tasks(p, p.batch.lookups,
+             [&](Range positions, float* values) { gather_rows(p, owners, positions, values); });
   }
-  for (int64_t bag = 0; bag < p.batch.bags; ++bag) p.audit_offsets(bag);
-  const Owners owners(p.batch);
-  in_tasks(p, p.batch.lookups,
-           [&](Range positions, float* values) { gather_rows(p, owners, positions, values); });
+  p.start.run();  // Last, so that a call without memory does not count.
 }
 
 }  // namespace oprack

@@ -2,25 +2,11 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "oprack/dispatch.h"
 #include "tables.h"
 
 namespace oprack {
-
-// Zeros that start on a cache line, so that no vector straddles two.
-class ScratchRow {
- public:
-  explicit ScratchRow(int64_t width) : lines_(ceil_div(width, 16)) {}
-  float* data() { return reinterpret_cast<float*>(lines_.data()); }
-
- private:
-  struct alignas(64) Line {
-    float values[16];
-  };
-  std::vector<Line> lines_;
-};
 
 // `dispatch_float`, for a dtype that is known to be one.
 template <typename Body>

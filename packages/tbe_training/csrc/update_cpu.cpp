@@ -184,14 +184,12 @@ class RowUpdater {
 
 void update_cpu(const Update& p, const GroupedLookups& grouped) {
   const int64_t size = clamp(grouped.count / 64, 2 * kFetchAhead, kTask);
+  const int64_t width = round_up(p.tables.max_width, 16);  // Whole cache lines.
   dispatch_optimizer(p.optimizer, [&]<typename Optimizer>() {
-    parallel_tasks(ceil_div(grouped.count, size), size * p.tables.max_width, [&](int64_t task) {
-      ScratchRow sum(p.tables.max_width), widened(p.tables.max_width);
-      vectorized([&] {
-        RowUpdater<Optimizer>(p, sum.data(), widened.data())
-            .run(grouped, {task * size, std::min(grouped.count, (task + 1) * size)});
-      });
-    });
+    parallel_with_scratch<float>(
+        grouped.count, size, width, 2 * width, [&](Range range, float* rows) {
+          vectorized([&] { RowUpdater<Optimizer>(p, rows, rows + width).run(grouped, range); });
+        });
   });
 }
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .damage import damage
 from .description import Arguments, Description
-from .memory import assert_no_growth, with_growing_memory
+from .memory import assert_no_growth, fail_allocation_after, with_growing_memory
 from .tensors import as_bytes, assert_same_bits, map_tensors, tensors_in, to_device
 
 _REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
@@ -124,17 +124,27 @@ class Hostile(Description):
         )
         assert_same_bits(list(loader), [as_bytes(result) for result in expected])
 
-    @pytest.mark.gpu
-    def test_out_of_memory_then_recovery(self, plain: Arguments) -> None:
-        """Each allocation fails in turn. A call that fails changes none of its arguments."""
-        expected, arguments = self.call(*to_device(plain, "cuda")), to_device(plain, "cuda")
+    def recovers(self, sample: Arguments, device: str) -> int:
+        """Fail each allocation in turn, and count them. A call that fails changes no argument."""
+        expected, arguments = self.call(*to_device(sample, device)), to_device(sample, device)
         actual, failures = with_growing_memory(
             lambda: self.call(*arguments),
-            lambda: assert_same_bits(to_device(arguments, "cpu"), plain),
-            "cuda",
+            lambda: assert_same_bits(to_device(arguments, "cpu"), sample),
+            device,
         )
-        assert failures or self.mutated_arguments
         assert_same_bits(actual, expected)
+        return failures
+
+    @pytest.mark.gpu
+    def test_out_of_memory_then_recovery(self, plain: Arguments) -> None:
+        assert self.recovers(plain, "cuda") or self.mutated_arguments
+
+    @pytest.mark.skipif(not fail_allocation_after, reason="ci/tests/test_host_memory.py runs it")
+    def test_out_of_host_memory_then_recovery(self) -> None:
+        """An op that works in place gets all its samples, of which some take several threads."""
+        makers = list(self.samples().values())
+        for make in makers if self.mutated_arguments else makers[:1]:
+            assert self.recovers(make(), "cpu")
 
     @pytest.mark.soak
     def test_memory_does_not_grow(self, plain: Arguments, device: str) -> None:

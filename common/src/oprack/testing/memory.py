@@ -9,10 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+import pytest
 import torch
 
 Result = TypeVar("Result")
 SOAK_CALLS = 100_000
+
+_process = ctypes.CDLL(None)
+# None unless the checkout's ci/tests/failing_allocator.cpp has been preloaded.
+fail_allocation_after = getattr(_process, "oprack_fail_allocation_after", None)
 
 
 def _host_bytes_in_use() -> int:
@@ -21,7 +26,9 @@ def _host_bytes_in_use() -> int:
     class Usage(ctypes.Structure):
         _fields_ = [(f"field{i}", ctypes.c_size_t) for i in range(10)]
 
-    mallinfo = ctypes.CDLL(None).mallinfo2
+    if not hasattr(_process, "mallinfo2"):
+        pytest.skip("needs glibc 2.33 or later")
+    mallinfo = _process.mallinfo2
     mallinfo.restype = Usage
     gc.collect()
     usage = mallinfo()
@@ -66,7 +73,7 @@ def _host_limit() -> Iterator[Callable[[int], None]]:
     before = resource.getrlimit(resource.RLIMIT_AS)
 
     def allow(step: int) -> None:
-        ctypes.CDLL(None).malloc_trim(0)
+        _process.malloc_trim(0)
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + int(2**22 * 1.3**step), before[1]))
 
@@ -76,16 +83,29 @@ def _host_limit() -> Iterator[Callable[[int], None]]:
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
+@contextmanager
+def _one_failure() -> Iterator[Callable[[int], None]]:
+    """Step n fails the allocation that follows n others, however small it is."""
+    assert fail_allocation_after is not None
+    try:
+        yield fail_allocation_after
+    finally:
+        fail_allocation_after(-1)
+
+
 def with_growing_memory(
     call: Callable[[], Result], after_failure: Callable[[], None], device: str
 ) -> tuple[Result, int]:
     """Give `call` more memory until it has enough. Return its result, and how often it failed."""
     gc.collect()
-    with _gpu_limit() if device == "cuda" else _host_limit() as allow:
-        for failures in range(70):
+    host_limit = _one_failure if fail_allocation_after else _host_limit
+    with _gpu_limit() if device == "cuda" else host_limit() as allow:
+        for failures in range(5000):
             allow(failures)
             try:
                 return call(), failures
+            except MemoryError:
+                pass
             except RuntimeError as error:
                 assert "out of memory" in str(error) or "can't allocate" in str(error), error
             after_failure()
