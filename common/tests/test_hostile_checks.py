@@ -4,9 +4,26 @@ import ctypes
 import types
 
 import pytest
+import torch
 
 from oprack.testing.hostile import is_refused
 from oprack.testing.memory import assert_no_growth
+from oprack.testing.tensors import poisoned_allocations
+
+
+@pytest.mark.parametrize("count", [1, 100, 10**7])
+def test_a_tensor_that_a_kernel_leaves_unwritten_is_poisoned(count):
+    abi = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")
+    one, size = ctypes.c_int64(1), ctypes.c_int64(count)
+    handle, data = ctypes.c_void_p(), ctypes.c_void_p()
+    kind = abi.aoti_torch_dtype_float32(), abi.aoti_torch_device_type_cpu(), -1
+    with poisoned_allocations():
+        shape = one, ctypes.byref(size), ctypes.byref(one)
+        assert abi.aoti_torch_empty_strided(*shape, *kind, ctypes.byref(handle)) == 0
+    abi.aoti_torch_get_data_ptr(handle, ctypes.byref(data))
+    values = bytearray(ctypes.string_at(data, 4 * count))
+    abi.aoti_torch_delete_tensor_object(handle)
+    assert torch.frombuffer(values, dtype=torch.float32).isnan().all()
 
 
 def test_the_smallest_leak_is_found():

@@ -1,6 +1,7 @@
 """Moving, rearranging and comparing the tensors inside nested arguments."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from oprack.bench.race import tensors_in as tensors_in
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)
+
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)
+_M_PERTURB = -6  # If its value is not 0, glibc fills new memory with the low byte's complement.
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -77,10 +81,15 @@ LAYOUTS = {
 
 @contextlib.contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Fill new tensors with NaN or the largest integer, so that unwritten outputs show."""
+    """Fill new tensors with NaN or an unlikely integer, so that unwritten outputs show.
+
+    torch's switch misses the CPU tensors that the stable ABI allocates, so malloc fills those.
+    """
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
+    _mallopt(_M_PERTURB, 0x100)
     try:
         yield
     finally:
+        _mallopt(_M_PERTURB, 0)
         torch.use_deterministic_algorithms(before)

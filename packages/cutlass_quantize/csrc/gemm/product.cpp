@@ -102,7 +102,8 @@ void Product::run_into(const Tensor& output) {
   call_.check(output.sizes().equals(output_shape()) || output.sizes().equals({gemm.m, gemm.n}),
               "output of shape ", ShapeOf{output}, " does not fit ", x_name_, " of shape ",
               ShapeOf{x_}, " and N = ", gemm.n);
-  if (output.is_contiguous()) return write(output);
+  // The CPU allocates for each group, and lack of memory must not leave only some of them written.
+  if (output.is_contiguous() && (call_.on_gpu() || gemm.groups.count <= 1)) return write(output);
   call_.copy(output, torch::stable::view(run(), output.sizes()));
 }
 
