@@ -85,10 +85,13 @@ def _host_limit() -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def _one_failure() -> Iterator[Callable[[int], None]]:
-    """Step n fails the allocation that follows n others, however small it is."""
+    """Step n fails the allocation that follows n others, however small it is.
+
+    Each step starts the call anew, so past 200 the steps grow, lest a long loop take its square.
+    """
     assert fail_allocation_after is not None
     try:
-        yield fail_allocation_after
+        yield lambda step: fail_allocation_after(step + max(step - 200, 0) ** 3)
     finally:
         fail_allocation_after(-1)
 
