@@ -65,7 +65,8 @@ def test_checkpoints_move_between_fbgemm_and_oprack(device, tmp_path):
 
 
 def train_example(device, *options, on_oprack=True):
-    small = ["--max-rows", "1000", "--batch-size", "64", "--steps", "40", "--device", device]
+    # At the default rate, batches this small make the loss jump about.
+    small = ["--max-rows", "1000", "--batch-size", "64", "--rate", "0.003", "--device", device]
     example = HERE.parents[1] / "docs" / "examples" / "torchrec_dlrm.py"
     eager = ["--eager"] * (device == "cpu")
     output = torchrun(device, example, *small, *eager, *options, on_oprack=on_oprack)
@@ -74,13 +75,15 @@ def train_example(device, *options, on_oprack=True):
 
 
 def test_the_example_learns(device):
-    losses = train_example(device)
+    losses = train_example(device, "--steps", "40")
     assert len(losses) == 5
     assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.fbgemm
 def test_the_example_has_fbgemms_losses():
-    ours, theirs = (train_example("cpu", "--pipeline", on_oprack=on) for on in (True, False))
+    """Only at first: once a last bit has flipped a ReLU, two right runs drift apart."""
+    options = ["--pipeline", "--steps", "5"]
+    ours, theirs = (train_example("cpu", *options, on_oprack=on) for on in (True, False))
     assert len(ours) == 5
     assert ours == pytest.approx(theirs, abs=1e-3)

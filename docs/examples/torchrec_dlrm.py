@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node=1 docs/examples/torchrec_dlrm.py
     torchrun --standalone --nproc-per-node=2 docs/examples/torchrec_dlrm.py --device cpu \\
-        --max-rows 1000 --batch-size 64 --steps 40 --eager
+        --max-rows 1000 --batch-size 64 --steps 40 --rate 0.003 --eager
 
 Nothing here names oprack: with oprack-fbgemm-compat, OPRACK_REPLACE_FBGEMM chooses the kernels.
 The full tables take 12.4 GB.
@@ -13,6 +13,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import fbgemm_gpu
 import torch
@@ -120,7 +121,7 @@ class Trainer:
             init_data_parallel=ranks > 1,  # One rank has no gradients to average.
         )
         dense = dict(in_backward_optimizer_filter(self.model.named_parameters()))
-        sgd = KeyedOptimizerWrapper(dense, lambda values: torch.optim.SGD(values, 0.1, fused=True))
+        sgd = KeyedOptimizerWrapper(dense, partial(torch.optim.SGD, lr=options.rate, fused=True))
         self.optimizer = CombinedOptimizer([self.model.fused_optimizer, sgd])
         self.pipeline = None
         if options.pipeline:
@@ -143,6 +144,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=8192, help="samples per rank and step")
     parser.add_argument("--max-rows", type=int, default=max(ROWS), help="cut the larger tables")
     parser.add_argument("--steps", type=int, default=1000, help="reported in five parts")
+    parser.add_argument("--rate", type=float, default=0.1, help="the dense layers' learning rate")
     parser.add_argument("--eager", action="store_true", help="do not compile the dense layers")
     parser.add_argument("--pipeline", action="store_true", help="use TrainPipelineSparseDist")
     options = parser.parse_args(arguments)
