@@ -65,7 +65,9 @@ def test_the_switch_reaches_spawned_workers_even_if_the_program_sets_it(fbgemm, 
 
         if __name__ == "__main__":
             os.environ["OPRACK_REPLACE_FBGEMM"] = "1"
-            multiprocessing.get_context("spawn").Process(target=show).start()
+            worker = multiprocessing.get_context("spawn").Process(target=show)
+            worker.start()
+            worker.join()  # Or the two lines could mix.
             show()
     """
     (tmp_path / "program.py").write_text(textwrap.dedent(program))
