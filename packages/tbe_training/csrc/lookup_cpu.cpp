@@ -49,6 +49,9 @@ void pool_bags(const Lookup& p, Range bags, float* sum) {
     const RowReader rows(p, feature);
     const Bag bag = p.batch.bag(number);
     if (bag.repaired) p.audit_offsets(number);
+    // A feature's outputs lie too far apart for the hardware to follow.
+    char* output = p.output_at(p.batch.output_of(number, slice, feature, p.tables.total_width));
+    fetch_row(output, feature.width * float_bytes(p.output_dtype));
     std::fill_n(sum, feature.width, 0.0f);
     for (int64_t i = bag.begin; i < bag.end;) {
       Addend addends[kFetchAhead];
@@ -61,8 +64,7 @@ void pool_bags(const Lookup& p, Range bags, float* sum) {
                [](float value) { return value; });
     }
     const float scale = p.batch.scale(bag);
-    write_row(p.output_at(p.batch.output_of(number, slice, feature, p.tables.total_width)),
-              p.output_dtype, feature.width, [&](int64_t c) { return sum[c] * scale; });
+    write_row(output, p.output_dtype, feature.width, [&](int64_t c) { return sum[c] * scale; });
   }
 }
 

@@ -41,10 +41,10 @@ void write_row(char* row, DType dtype, int64_t width, const Value& value) {
 // How many lookups ahead rows are fetched: a row in memory takes as long as about this many.
 inline constexpr int kFetchAhead = 32;
 
-// The hardware follows a long row by itself.
+// Into L2, which measures quicker than L1. The hardware follows a long row by itself.
 inline void fetch_row(const void* row, int64_t bytes) {
   for (int64_t at = 0; at < std::min<int64_t>(bytes, 1024); at += 64) {
-    __builtin_prefetch(static_cast<const char*>(row) + at);
+    __builtin_prefetch(static_cast<const char*>(row) + at, /*write=*/0, /*locality=*/2);
     asm volatile("");  // GCC drops a loop or a call that only prefetches.
   }
 }

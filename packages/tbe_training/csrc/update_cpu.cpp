@@ -130,7 +130,7 @@ class RowUpdater {
       : p_(p), h_(*p.hyperparameters), sum_(zeros), widened_(widened) {}
 
   void run(const GroupedLookups& grouped, Range range) {
-    constexpr int kRowsAhead = 6;
+    constexpr int kRowsAhead = 12;
     while (range.begin < range.end && !grouped.starts_row(range.begin)) ++range.begin;
     if (range.begin == range.end) return;
     while (range.end < grouped.count && !grouped.starts_row(range.end)) ++range.end;
