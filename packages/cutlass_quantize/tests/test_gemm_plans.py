@@ -118,7 +118,7 @@ def test_each_kind_of_plan(kind):
             cases.rowwise,
             functools.partial(cases.rowwise_operands, fast=False),
         ),
-        "fp8_blocks": (ops.f8f8bf16_groupwise, cases.groupwise, cases.groupwise_operands),
+        "fp8_blocks": (ops.f8f8bf16_blockwise, cases.blockwise, cases.blockwise_operands),
         "int8": (ops.i8i8bf16, cases.scaled, cases.int8_operands),
         "bf16_int4": (ops.bf16i4bf16_rowwise, cases.bf16_int4, cases.bf16_int4_operands),
         "fp8_int4": (ops.f8i4bf16_rowwise, cases.fp8_int4, cases.fp8_int4_operands),
@@ -130,6 +130,12 @@ def test_each_kind_of_plan(kind):
         elif name.endswith("int4"):  # Each has its own loop in the kernel.
             scales = itertools.product([32, 128], [torch.bfloat16, torch.float32])
             variants = [operands((m,), n, k, *each) for each in scales]
+        elif name == "fp8_blocks":
+            blocks = [(1, 128, 128), (128, 128, 128), (3, 256, 512), (m, n, k)]
+            variants = [operands((m,), n, k, each) for each in blocks]
+            x, w, *scales = variants[0][:4]  # The same, laid out as the groupwise GEMM has them.
+            groupwise = ops.f8f8bf16_groupwise(x, w, *(each.T.contiguous() for each in scales))
+            assert_same_bits(groupwise, op(*variants[0]))
         else:
             variants = [operands((m,), n, k)]
     for arguments in variants:

@@ -21,12 +21,12 @@ inline constexpr TileCost kTiles[] = {
 
     {{Math::kFp8Precise, 64, 16}, 190},   {{Math::kFp8Precise, 64, 32}, 200},
     {{Math::kFp8Precise, 64, 64}, 210},   {{Math::kFp8Precise, 128, 64}, 240},
-    {{Math::kFp8Precise, 128, 128}, 380}, {{Math::kFp8Precise, 128, 192}, 500},
-    {{Math::kFp8Precise, 256, 128}, 660},
+    {{Math::kFp8Precise, 128, 128}, 368}, {{Math::kFp8Precise, 128, 192}, 485},
+    {{Math::kFp8Precise, 256, 128}, 635},
 
     {{Math::kFp8Blocks, 64, 16}, 195},   {{Math::kFp8Blocks, 64, 32}, 200},
     {{Math::kFp8Blocks, 64, 64}, 270},   {{Math::kFp8Blocks, 64, 128}, 340},
-    {{Math::kFp8Blocks, 128, 128}, 500}, {{Math::kFp8Blocks, 256, 128}, 890},
+    {{Math::kFp8Blocks, 128, 128}, 415}, {{Math::kFp8Blocks, 256, 128}, 800},
 
     {{Math::kInt8, 64, 16}, 170},   {{Math::kInt8, 64, 32}, 173},   {{Math::kInt8, 64, 64}, 180},
     {{Math::kInt8, 64, 128}, 235},  {{Math::kInt8, 128, 64}, 235},  {{Math::kInt8, 128, 128}, 340},

@@ -59,7 +59,13 @@ struct Tile {
   constexpr int works_at() const { return barriers_at() + 2 * kMaxStages * 8; }
   constexpr int stages_at() const { return round_up(works_at() + kMaxStages * 16, 1024); }
 
-  // A stage has a block scale for each row of x, and then one for each 64 rows of w.
+  // A stage has a block scale for each row of x, and then one for each 64 rows of w. The loading
+  // lanes copy them; but a heavy tile has their products, from a spare warp for each warpgroup.
+  constexpr bool has_factors() const { return flipped() && heavy(); }
+  constexpr bool copies_scales() const { return math == Math::kFp8Blocks && !has_factors(); }
+  constexpr int scale_arrivals() const {
+    return has_factors() ? warpgroups() : copies_scales() * kWarp;
+  }
   constexpr int x_block_scales() const { return flipped() ? channels : tokens; }
   constexpr int w_block_scales() const { return (flipped() ? tokens : channels) / kMmaChannels; }
 };

@@ -9,6 +9,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "gemm/hopper/epilogue.cuh"
+#include "gemm/hopper/factors.cuh"
 #include "gemm/hopper/loader.cuh"
 #include "gemm/hopper/multiplier.cuh"
 #include "gemm/hopper/widen.cuh"
@@ -72,11 +73,15 @@ __global__ void __launch_bounds__((kTileOf<kMath, kChannels, kTokens>.threads())
     if (a.plan.cluster() > 1) meet_cluster();
   };
 
+  // A heavy block shares out the 168 registers that each of its threads starts with.
+  constexpr int kLoaderRegisters = kTile.has_factors() ? 56 : 40;
+  constexpr int kMultiplierRegisters = (3 * 168 - kLoaderRegisters) / 2;
+
   if (warpgroup < kTile.warpgroups()) {
     if (warp == 0 && cute::elect_one_sync()) prefetch_maps<kTile>(a);
     if (warpgroup == 0) Pipeline<kTile>(a, place).initialize(warp);
     start_together();
-    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_alloc<kMultiplierRegisters>();
     if constexpr (!has_int4_weights(kMath)) {
       multiply_tiles<kTile>(a, place, warp);
     } else if (a.problem.int4.dtype == DType::kBFloat16) {
@@ -86,10 +91,13 @@ __global__ void __launch_bounds__((kTileOf<kMath, kChannels, kTokens>.threads())
     }
     leave_together();
   } else {
-    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     Loader<kTile> loader(a, place);
     start_together();
     if (warp % kWarpsOfGroup == 0) loader.run();
+    if constexpr (kTile.has_factors()) {
+      if (warp % kWarpsOfGroup >= 2) FactorLoader<kTile>(a, place, warp % 2).run();
+    }
     if (a.plan.split > 1) meet_cluster();  // For `Epilogue::join`.
     leave_together();
   }

@@ -25,7 +25,7 @@ class Loader {
       for (int step = place_.first_step; step < place_.end_step; ++step, pipeline_.advance()) {
         pipeline_.wait_until_empty();
         if (cute::elect_one_sync()) load_stage(step);
-        if constexpr (kTile.math == Math::kFp8Blocks) load_block_scales(offsets, step);
+        if constexpr (kTile.copies_scales()) load_block_scales(offsets, step);
       }
     }
     // Any earlier, and what the next kernel prefetches would be evicted before it is used.
@@ -94,9 +94,7 @@ class Loader {
       pipeline_.work().first_w_row = -1;
       pipeline_.expect(0);
     }
-    if constexpr (kTile.math == Math::kFp8Blocks) {
-      cutlass::arch::ClusterBarrier::arrive(pipeline_.arrivals());
-    }
+    if (int(threadIdx.x % kWarp) < kTile.scale_arrivals()) pipeline_.arrive();
   }
 
   // Block scales have any strides, which TMA does not allow, so lanes copy them one by one.
@@ -106,7 +104,7 @@ class Loader {
 
   __device__ __forceinline__ BlockOffsets block_offsets() const {
     BlockOffsets offsets{};
-    if constexpr (kTile.math == Math::kFp8Blocks) {
+    if constexpr (kTile.copies_scales()) {
       const Gemm& p = a_.problem;
       const int lane = threadIdx.x % kWarp;
       const auto row_of = [&](bool tokens, int i) {

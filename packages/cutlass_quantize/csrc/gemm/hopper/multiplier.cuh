@@ -1,6 +1,7 @@
 // A warpgroup's walk along k: turning stages into sums.
 #pragma once
 
+#include "gemm/hopper/factors.cuh"
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/wgmma.cuh"
 
@@ -31,7 +32,14 @@ class Multiplier {
   template <typename Meanwhile>
   __device__ __forceinline__ void run(Strips& sums, Meanwhile meanwhile) {
     if constexpr (kTile.promotes()) {
-      promote_each_stage(sums, meanwhile);
+      meanwhile();
+#pragma unroll
+      for (Sums<kTile>& strip : sums) strip = {};
+      if constexpr (kTile.heavy()) {
+        promote_looking_ahead(sums);
+      } else {
+        promote_each_stage(sums[0]);
+      }
     } else {
       sum_in_place(sums, meanwhile);
     }
@@ -99,39 +107,72 @@ class Multiplier {
     for (Sums<kTile>& strip : sums) strip.pin();
   }
 
-  // While this warpgroup adds a stage's products to its sums, the other has the tensor cores.
-  template <typename Meanwhile>
-  __device__ __forceinline__ void promote_each_stage(Strips& sums, Meanwhile meanwhile) {
+  __device__ __forceinline__ void start_products(int strip, Sums<kTile>& products) const {
+    products.pin();
+    cute::warpgroup_arrive();
+    issue_strip(strip, products, false);
+    cute::warpgroup_commit_batch();
+  }
+
+  // While this warpgroup adds a stage's products to its sums, another has the tensor cores.
+  __device__ __forceinline__ void promote_each_stage(Sums<kTile>& sums) {
+    static_assert(kStrips == 1);
     Sums<kTile> products;
-    meanwhile();
-#pragma unroll
-    for (Sums<kTile>& strip : sums) strip = {};
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step, pipeline_.advance()) {
       pipeline_.wait_until_full();
+      start_products(0, products);
+      CopiedScales scales(pipeline_, first_strip_);
+      cute::warpgroup_wait<0>();
+      products.pin();
+      scales.multiply_after(products[0], a_.stages > 0);
+      pipeline_.release(pipeline_.stage());
+#pragma unroll
+      for (int i = 0; i < Sums<kTile>::kCount; ++i) {
+        sums.values[i] = fmaf(products[i], scales[i], sums.values[i]);
+      }
+    }
+  }
+
+  // The same, for tiles that are bound by arithmetic. The wait for the next stage and the read of
+  // its factors happen behind this stage's last products, at the price of a later release.
+  __device__ __forceinline__ void promote_looking_ahead(Strips& sums) {
+    Sums<kTile> products;
+    Factors<kTile> next = factors_of_stage();
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Factors<kTile> factors = next;
+      const int stage = pipeline_.stage();
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        products.pin();
-        cute::warpgroup_arrive();
-        issue_strip(strip, products, false);
-        cute::warpgroup_commit_batch();
-        Factors factors(pipeline_, first_strip_ + strip);
+        start_products(strip, products);
+        if (strip == kStrips - 1) {
+          pipeline_.advance();
+          if (step + 1 < steps_) pipeline_.wait_until_full();
+          next = factors_of_stage();  // After the last stage, they go unused.
+        }
         cute::warpgroup_wait<0>();
         products.pin();
-        factors.multiply_after(products[0], a_.stages > 0);
-        if (strip == kStrips - 1) pipeline_.release(pipeline_.stage());
+        if (strip == kStrips - 1) pipeline_.release(stage);
 #pragma unroll
         for (int i = 0; i < Sums<kTile>::kCount; ++i) {
-          sums[strip].values[i] = fmaf(products[i], factors[i], sums[strip].values[i]);
+          const float factor = kTile.has_factors() ? factors.values[2 * strip + i / 2 % 2] : 1;
+          sums[strip].values[i] = fmaf(products[i], factor, sums[strip].values[i]);
         }
       }
     }
   }
 
+  __device__ __forceinline__ Factors<kTile> factors_of_stage() const {
+    static_assert(!kTile.copies_scales());
+    if constexpr (!kTile.has_factors()) return {};
+    return Factors<kTile>::of_stage(pipeline_)[threadIdx.x / 4];
+  }
+
   // The products of a stage's two block scales, for each of a thread's sums.
-  class Factors {
+  class CopiedScales {
    public:
-    __device__ __forceinline__ Factors(const Pipeline<kTile>& pipeline, int strip) {
+    __device__ __forceinline__ CopiedScales(const Pipeline<kTile>& pipeline, int strip) {
       if constexpr (kScaled) {
         const float* of_x = reinterpret_cast<const float*>(pipeline.scales());
         const float* of_w = of_x + kTile.x_block_scales();
@@ -158,7 +199,7 @@ class Multiplier {
     }
 
    private:
-    static constexpr bool kScaled = kTile.math == Math::kFp8Blocks;
+    static constexpr bool kScaled = kTile.copies_scales();
     static constexpr int kOfX = kTile.flipped() ? 2 : kTile.tokens / 4;
     static constexpr int kOfW = kTile.flipped() ? kTile.w_block_scales() : 1;
     float x_[kOfX], w_[kOfW];

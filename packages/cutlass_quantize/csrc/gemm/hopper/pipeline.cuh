@@ -40,13 +40,12 @@ class Pipeline {
   __device__ __forceinline__ Pipeline(const GemmArguments& a, const ClusterPlace& place)
       : a_(a), first_of_pair_(place.part << a.pair_shift) {}
 
-  // The warps of the first warpgroup call it. Block scales arrive apart from the operands, from
-  // each loading lane.
+  // The warps of the first warpgroup call it. Block scales arrive apart from the operands.
   __device__ __forceinline__ void initialize(int warp) const {
     if (cute::elect_one_sync()) {
 #pragma unroll
       for (int i = 0; i < kMaxStages; i += kWarpsOfGroup) {
-        Barrier::init(full(i + warp), kTile.math == Math::kFp8Blocks ? 1 + kWarp : 1);
+        Barrier::init(full(i + warp), 1 + kTile.scale_arrivals());
         Barrier::init(empty(i + warp), kTile.warpgroups() * kWarpsOfGroup * a_.plan.pair());
       }
     }
@@ -75,6 +74,7 @@ class Pipeline {
   __device__ __forceinline__ void expect(int bytes) const {
     Barrier::arrive_and_expect_tx(full(stage_), bytes);
   }
+  __device__ __forceinline__ void arrive() const { Barrier::arrive(full(stage_)); }
   __device__ __forceinline__ void wait_until_full() const { Barrier::wait(full(stage_), phase_); }
 
   // A whole warp calls it. Both blocks of a pair write to the stage, so both are told.
