@@ -38,9 +38,28 @@ def test_doctor_passes_every_wheel():
 
 def test_out_of_memory_gives_the_size(device):
     huge = torch.zeros(1, dtype=torch.int32, device=device).expand(2**50)
-    with pytest.raises(RuntimeError, match=f"out of memory on {device}.*allocate {2**52} bytes"):
+    with pytest.raises(RuntimeError, match=f"out of memory.*allocate {2**52} bytes on {device}"):
         jagged_cumsum.asynchronous_inclusive_cumsum(huge)
     jagged_cumsum.self_test(device)
+
+
+def test_batch_size_finders_recognize_running_out_of_memory(device):
+    memory = pytest.importorskip("accelerate.utils.memory")
+    one = torch.zeros(1, dtype=torch.int32, device=device)
+
+    @memory.find_executable_batch_size(starting_batch_size=2)
+    def run(size):
+        jagged_cumsum.asynchronous_inclusive_cumsum(one.expand(2 ** (49 * size - 48)))
+        return size
+
+    assert run() == 1
+    with pytest.raises(RuntimeError) as caught:
+        jagged_cumsum.asynchronous_inclusive_cumsum(one.expand(2**50))
+    # The words that Lightning looks for.
+    words = (
+        "CUDA out of memory" if device == "cuda" else "DefaultCPUAllocator: can't allocate memory"
+    )
+    assert len(caught.value.args) == 1 and words in caught.value.args[0]
 
 
 @pytest.mark.gpu

@@ -210,8 +210,9 @@ Tensor Call::empty(Sizes sizes, ScalarType dtype) const {
   const AOTITorchError status = aoti_torch_empty_strided(
       sizes.size(), sizes.data(), strides.data(), code, device_type_, device_index_, &handle);
   if (status != TORCH_SUCCESS) {  // The ABI drops torch's own message.
-    check(false, "out of memory on ", device_name(device_type_, device_index_),
-          ": tried to allocate ", count * aoti_torch_dtype_element_size(code), " bytes");
+    check(false, on_gpu() ? kNoGpuMemory : kNoHostMemory, " Tried to allocate ",
+          count * aoti_torch_dtype_element_size(code), " bytes on ",
+          device_name(device_type_, device_index_));
   }
   const Tensor result(handle);
   if (!on_gpu()) {

@@ -108,7 +108,7 @@ class Call {
     } catch (const Failure&) {
       throw;
     } catch (const std::bad_alloc&) {
-      fail("out of memory on the host");
+      fail(kNoHostMemory);
     } catch (const std::exception& error) {
       fail(error.what());
     }

@@ -9,6 +9,8 @@
 
 namespace oprack {
 
+inline constexpr int kLabelBytes = 96;
+
 // On the stack for a CPU kernel; in pinned host memory for the GPU.
 struct ErrorRecord {
   enum State : unsigned { kEmpty, kClaimed, kFull };
@@ -18,6 +20,7 @@ struct ErrorRecord {
   const char* op = nullptr;
   const char* format = nullptr;
   int64_t values[3] = {};
+  char label[kLabelBytes] = {};
 
   bool full() { return std::atomic_ref(state).load(std::memory_order_acquire) == kFull; }
   // Returns the message of a full record, and empties it.
@@ -26,14 +29,15 @@ struct ErrorRecord {
 
 // One kind of finding. `op` and `format` are host strings that a GPU only passes along; `format`
 // has "{0}", "{1}" and "{2}" where the reported values go, or "{f}" for a first value that is the
-// bits of a float.
+// bits of a float. "{s}" stands for a label: kLabelBytes of text on the device, padded with zeros.
 struct ErrorSink {
   ErrorRecord* record = nullptr;  // Null drops all reports.
   const char* op = nullptr;
   const char* format = nullptr;
   uint64_t call = 0;  // 0 in a CUDA graph, whose every replay must be heard.
 
-  OPRACK_HOST_DEVICE void report(int64_t a, int64_t b = 0, int64_t c = 0) const {
+  OPRACK_HOST_DEVICE void report(int64_t a, int64_t b = 0, int64_t c = 0,
+                                 const char* label = nullptr) const {
     if (record == nullptr) return;
     volatile ErrorRecord* target = record;
     unsigned empty = ErrorRecord::kEmpty;
@@ -51,6 +55,11 @@ struct ErrorSink {
     target->values[0] = a;
     target->values[1] = b;
     target->values[2] = c;
+    for (int i = 0; label && i < kLabelBytes - 1; ++i) {
+      const char letter = label[i];
+      target->label[i] = letter;
+      if (letter == 0) break;
+    }
 #ifdef __CUDA_ARCH__
     __threadfence_system();
     target->state = ErrorRecord::kFull;

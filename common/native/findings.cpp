@@ -35,6 +35,7 @@ std::string ErrorRecord::take() {
     std::snprintf(text, sizeof(text), "%g", std::bit_cast<float>(static_cast<int32_t>(values[0])));
     message.replace(at, 3, text);
   }
+  if (const size_t at = message.find("{s}"); at != std::string::npos) message.replace(at, 3, label);
   muted_call = call;
   std::atomic_ref(state).store(kEmpty, std::memory_order_release);
   return message;

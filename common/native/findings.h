@@ -12,6 +12,11 @@ struct Failure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The batch-size finders of accelerate and Lightning know a failed allocation by torch's own words.
+inline constexpr const char* kNoGpuMemory = "CUDA out of memory.";
+inline constexpr const char* kNoHostMemory =
+    "the host is out of memory (DefaultCPUAllocator: can't allocate memory).";
+
 void warn(const std::string& message);
 
 // Warns of and raises what the records hold, and empties them. `remark` ends the error's message.

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "oprack/findings.h"
 #include "oprack/gpu.h"
 
 namespace oprack {
@@ -13,6 +14,7 @@ namespace oprack {
 inline void check_cuda(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Leave nothing behind for the next call to trip over.
+  if (status == cudaErrorMemoryAllocation) throw std::runtime_error(kNoGpuMemory);
   std::string message = std::string("CUDA error: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
       status == cudaErrorInsufficientDriver) {

@@ -13,6 +13,8 @@ from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch._library import autograd as op_autograd
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -72,12 +74,22 @@ _grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_require
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 
 
+def refuse_forward_mode(name: str, *arguments: Any) -> None:
+    """Raise if an argument carries a tangent, which torch would drop without a word."""
+    if forward_ad._current_level < 0:
+        return
+    for leaf in torch.utils._pytree.tree_leaves(arguments):
+        if isinstance(leaf, torch.Tensor) and forward_ad.unpack_dual(leaf).tangent is not None:
+            raise NotImplementedError(f"{name} does not support forward-mode differentiation")
+
+
 def call(op: Any, *arguments: Any) -> Any:
     """Call an op, skipping its autograd kernel when that would have nothing to do.
 
     That kernel is Python, and costs more host time than all the rest of a call.
     """
-    if _is_compiling() or _in_transform() or (_grad_enabled() and _any_requires_grad(*arguments)):
+    traced = _is_compiling() or _in_transform() or forward_ad._current_level >= 0
+    if traced or (_grad_enabled() and _any_requires_grad(*arguments)):
         return op(*arguments)
     with _BelowAutograd():
         return op._op(*arguments)
@@ -88,7 +100,7 @@ class _QuickPacket(torch._ops.OpOverloadPacket):
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         tracks = _grad_enabled() and _any_requires_grad(*arguments, **keywords)
-        if tracks or _is_compiling() or _in_transform():
+        if tracks or _is_compiling() or _in_transform() or forward_ad._current_level >= 0:
             return self._op(*arguments, **keywords)
         with _BelowAutograd():
             return self._op(*arguments, **keywords)
@@ -124,8 +136,20 @@ def rows_like(tensor: torch.Tensor, rows: int | None) -> torch.Tensor:
 def gradient(
     name: str, backward: Callable[..., Any], setup: Callable[..., None] | None = None
 ) -> None:
-    """Register the op's gradient, as `torch.library.register_autograd` takes it."""
-    torch.library.register_autograd(f"oprack::{name}", backward, setup_context=setup, lib=library)
+    """Register the op's gradient, as `torch.library.register_autograd` takes it.
+
+    This builds the same kernel as that function does, and adds a refusal of forward mode.
+    """
+    kernel = op_autograd.make_autograd_impl(
+        getattr(ops, name).default, op_autograd.Info(backward, setup)
+    )
+
+    def with_autograd(*arguments: Any, **keywords: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            refuse_forward_mode(name, arguments)
+        return kernel(*arguments, **keywords)
+
+    library.impl(name, with_autograd, "Autograd", with_keyset=True)
     getattr(ops, name).__class__ = _QuickPacket
 
 
@@ -169,6 +193,8 @@ def in_place(op: Any, position: int, advice: str) -> Callable[..., None]:
     change: Callable[..., Any] = Change.apply
 
     def with_autograd(*arguments: Any) -> None:
+        if forward_ad._current_level >= 0:
+            refuse_forward_mode(name, arguments)
         if _grad_enabled() and _any_requires_grad(*arguments):
             # A changed view must be the first input.
             change(arguments[position], *arguments[:position], *arguments[position + 1 :])

@@ -2,7 +2,7 @@
 
 from .conformance import BadInput, Conformance
 from .oracle import AgainstFbgemm
-from .tensors import FLOATS, INDICES, assert_same_bits, to_device
+from .tensors import FLOATS, INDICES, assert_same_bits, poisoned_allocations, to_device
 
 __all__ = [
     "FLOATS",
@@ -11,5 +11,6 @@ __all__ = [
     "BadInput",
     "Conformance",
     "assert_same_bits",
+    "poisoned_allocations",
     "to_device",
 ]

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import strategies
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .description import Arguments as Arguments
 from .description import BadInput as BadInput
@@ -118,6 +119,36 @@ class Conformance(Hostile):
         assert_same_bits(torch.autograd.grad(tracked, inputs[0], to_device(seeds, device)), actual)
         expected_outputs = [t for t in tensors_in(self.reference(*theirs)) if t.is_floating_point()]
         self.assert_close(actual, torch.autograd.grad(expected_outputs, inputs[1], seeds))
+
+    def test_forward_mode_is_refused_by_name(self, plain: Arguments, device: str) -> None:
+        if not hasattr(self.package, "_runtime"):
+            pytest.skip("torch.library gives a plugin no way to refuse forward mode")
+        tensors = tensors_in(to_device(plain, device))
+        tracked = tensors_in(self.with_grad(to_device(plain, device)))
+        places = [i for i, tensor in enumerate(tracked) if tensor.requires_grad]
+        results = self.call(*to_device(plain, device))
+        if (
+            self.differentiable is None
+            or not places
+            or not any(map(torch.is_floating_point, results))
+        ):
+            pytest.skip("no float input reaches a float output")
+        message = f"{self.name.lstrip('_')}.* does not support forward-mode"
+        refused = partial(pytest.raises, NotImplementedError, match=message)
+
+        def with_input(module: _Traceable, place: int, tensor: Tensor) -> Any:
+            return module([*tensors[:place], tensor, *tensors[place + 1 :]])
+
+        for call in [self.call] + [self.call_function] * hasattr(self.package, self.name):
+            module = _Traceable(call, plain)
+            for place in places:
+                run, tensor = partial(with_input, module, place), tensors[place].clone()
+                with forward_ad.dual_level(), refused():
+                    run(forward_ad.make_dual(tensor, tensor.clone()))
+                with refused():
+                    torch.func.jvp(run, (tensor,), (tensor.clone(),))
+            with forward_ad.dual_level():  # Inputs without tangents are fine.
+                assert_same_bits(module(tensors_in(to_device(plain, device))), results)
 
     # Traceable.
 
