@@ -14,11 +14,15 @@ namespace {
 std::vector<int64_t> distinct_cpu(const UniqueIds& input, int64_t table, uint32_t* ranks) {
   const Range positions{input.first_position(table), input.first_position(table + 1)};
   const int64_t rows = input.first_key(table + 1) - input.first_key(table);
-  const int bits = std::bit_width(static_cast<uint64_t>(std::min(positions.size(), rows))) + 1;
+  int64_t most = std::min(positions.size(), rows);  // Distinct ids.
+  for (int64_t i = positions.begin; i < positions.end && most < positions.size(); ++i) {
+    most += !in_range(input.ids[i], rows);
+  }
+  const int bits = std::bit_width(static_cast<uint64_t>(most)) + 1;
   std::vector<uint32_t> slots(size_t{1} << bits);   // 1 + a place in `found`, or 0.
   std::vector<std::pair<int64_t, uint32_t>> found;  // Each id, and its place before the sort.
   for (int64_t position = positions.begin; position < positions.end; ++position) {
-    const int64_t id = input.checked_id(position, rows);
+    const int64_t id = input.ids[position];
     uint64_t slot = id * 0x9e3779b97f4a7c15u >> (64 - bits);
     while (slots[slot] != 0 && found[slots[slot] - 1].first != id) {
       slot = (slot + 1) & (slots.size() - 1);
@@ -80,8 +84,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> jagged_unique_indices(const Tensor& h
       .bad_tables =
           call.errors("hash_size_offsets[{0}] is {1}, but it must rise from 0 to the number "
                       "of features"),
-      .bad_offset = call.errors("offsets[{0}] is {1}, but it must rise from 0 to len(indices)"),
-      .bad_id = call.errors("indices[{0}] is {1}, outside [0, {2})")};
+      .bad_offset = call.errors("offsets[{0}] is {1}, but it must rise from 0 to len(indices)")};
   call.check_rank(indices, "indices", 1);
   call.check(input.bags() == bags, "offsets has ", bags, " bags, which ", features,
              " features cannot share equally");
@@ -91,7 +94,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> jagged_unique_indices(const Tensor& h
   call.check_can_wait("run this op outside the graph");
   call.run([&] { parallel_each(input.audits(), 4, [&](int64_t i) { input.audit(i); }); },
            [&](const auto& gpu) { launch_unique_audit(gpu, input); });
-  const int64_t key_limit = call.read(input.hash_size_cumsum, features);
+  const int64_t total_rows = call.read(input.hash_size_cumsum, features);
 
   const Tensor lengths = call.empty({bags}, offsets.scalar_type());
   const Tensor new_offsets = call.empty({bags + 1}, offsets.scalar_type());
@@ -101,8 +104,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> jagged_unique_indices(const Tensor& h
   call.run(
       [&] { distinct = unique_cpu(call, spread, index_output(inverse), indices.scalar_type()); },
       [&](const auto& gpu) {
-        const auto sorted = launch_unique_sort(gpu, input, key_limit);
-        distinct = call.empty_rows(call.read({sorted.ranks, true}, input.count), indices);
+        auto sorted = launch_unique_sort(gpu, input, total_rows);
+        int64_t count = call.read({sorted.ranks, true}, input.count);
+        if (count >= kStrayIds) {
+          sorted = launch_unique_sort_of_any(gpu, input, sorted.table_starts);
+          count = call.read({sorted.ranks, true}, input.count);
+        }
+        distinct = call.empty_rows(count, indices);
         launch_unique_results(gpu, sorted, spread, index_output(distinct), index_output(inverse));
       });
   return {lengths, new_offsets, distinct, inverse};

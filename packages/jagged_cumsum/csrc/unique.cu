@@ -17,16 +17,19 @@ struct ListTables {
   __device__ void operator()(int64_t table) const { starts[table] = input.first_position(table); }
 };
 
+// Each table has a key for -1 before those of its rows. All stray ids share the last key.
 template <typename Key>
 struct MakeKeys {
   UniqueIds input;
   const int64_t* table_starts;
+  Key stray;
   Pairs<Key, uint32_t> pairs;
 
   __device__ void operator()(int64_t position) const {
     const int64_t table = last_at_most(table_starts, input.tables, position);
-    const int64_t first = input.first_key(table);
-    pairs.keys[position] = first + input.checked_id(position, input.first_key(table + 1) - first);
+    const uint64_t first = input.first_key(table), rows = input.first_key(table + 1) - first;
+    const uint64_t place = static_cast<uint64_t>(input.ids[position]) + 1;
+    pairs.keys[position] = place <= rows ? first + table + place : stray;
     pairs.values[position] = position;
   }
 };
@@ -35,7 +38,44 @@ struct MakeKeys {
 template <typename Key>
 struct Firsts {
   const Key* keys;
-  __device__ int64_t load(int64_t i) const { return (keys[i] != keys[i - (i > 0)]) | (i == 0); }
+  Key stray;
+
+  __device__ int64_t load(int64_t i) const {
+    const int64_t first = (keys[i] != keys[i - (i > 0)]) | (i == 0);
+    return keys[i] == stray ? first * kStrayIds : first;
+  }
+  __device__ int64_t accept(int64_t, int64_t first) const { return first; }
+};
+
+// Ids of any value are sorted by all their bits, and then stably by their tables.
+struct KeyById {
+  IndexView ids;
+  Pairs<uint64_t, uint32_t> pairs;
+
+  __device__ void operator()(int64_t position) const {
+    pairs.keys[position] = ids[position] ^ uint64_t { 1 } << 63;
+    pairs.values[position] = position;
+  }
+};
+
+struct KeyByTable {
+  const int64_t* table_starts;
+  int64_t tables;
+  Pairs<uint64_t, uint32_t> pairs;
+
+  __device__ void operator()(int64_t i) const {
+    pairs.keys[i] = last_at_most(table_starts, tables, pairs.values[i]);
+  }
+};
+
+struct FirstsOfAny {
+  IndexView ids;
+  Pairs<uint64_t, uint32_t> by_table;
+
+  __device__ int64_t load(int64_t i) const {
+    const auto [tables, positions] = by_table;
+    return i == 0 || tables[i] != tables[i - 1] || ids[positions[i]] != ids[positions[i - 1]];
+  }
   __device__ int64_t accept(int64_t, int64_t first) const { return first; }
 };
 
@@ -66,7 +106,8 @@ void launch_unique_audit(const Gpu& gpu, const UniqueIds& input) {
   launch_each(gpu, input.audits(), Audit{input});
 }
 
-SortedIds launch_unique_sort(const Gpu& gpu, const UniqueIds& input, int64_t key_limit) {
+SortedIds launch_unique_sort(const Gpu& gpu, const UniqueIds& input, int64_t total_rows) {
+  const uint64_t key_limit = static_cast<uint64_t>(total_rows) + input.tables;
   int64_t* table_starts = gpu.allocate<int64_t>(input.tables + 1);
   launch_each(gpu, input.tables + 1, ListTables{input, table_starts});
   const auto sort = [&]<typename Key>(Key) {
@@ -77,14 +118,28 @@ SortedIds launch_unique_sort(const Gpu& gpu, const UniqueIds& input, int64_t key
       return Pairs<Key, uint32_t>{keys, reinterpret_cast<uint32_t*>(keys + room)};
     };
     const auto pairs = allocate(), spare = allocate();
-    launch_each(gpu, input.count, MakeKeys<Key>{input, table_starts, pairs});
+    launch_each(gpu, input.count, MakeKeys<Key>{input, table_starts, Key(key_limit), pairs});
     const auto sorted = sort_pairs(gpu, pairs, input.count, key_limit, spare);
     int64_t* ranks =
         reinterpret_cast<int64_t*>(sorted.keys == pairs.keys ? spare.keys : pairs.keys);
-    launch_prefix_sums(gpu, PrefixSum<Firsts<Key>>{{sorted.keys}, input.count, ranks});
+    launch_prefix_sums(gpu,
+                       PrefixSum<Firsts<Key>>{{sorted.keys, Key(key_limit)}, input.count, ranks});
     return SortedIds{sorted.values, table_starts, ranks};
   };
   return key_limit <= UINT32_MAX ? sort(uint32_t{}) : sort(uint64_t{});
+}
+
+SortedIds launch_unique_sort_of_any(const Gpu& gpu, const UniqueIds& input,
+                                    const int64_t* table_starts) {
+  Pairs<uint64_t, uint32_t> pairs{gpu.allocate<uint64_t>(input.count),
+                                  gpu.allocate<uint32_t>(input.count)};
+  launch_each(gpu, input.count, KeyById{input.ids, pairs});
+  pairs = sort_pairs(gpu, pairs, input.count, UINT64_MAX);
+  launch_each(gpu, input.count, KeyByTable{table_starts, input.tables, pairs});
+  pairs = sort_pairs(gpu, pairs, input.count, input.tables - 1);
+  int64_t* ranks = gpu.allocate<int64_t>(input.count + 1);
+  launch_prefix_sums(gpu, PrefixSum<FirstsOfAny>{{input.ids, pairs}, input.count, ranks});
+  return {pairs.values, table_starts, ranks};
 }
 
 void launch_unique_results(const Gpu& gpu, const SortedIds& sorted, SpreadIds spread,

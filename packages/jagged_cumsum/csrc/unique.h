@@ -1,5 +1,6 @@
 // The distinct ids of each table. Ids become keys, by adding the rows of all earlier tables, and
-// are sorted. That keeps each table's ids within its own range of positions.
+// are sorted. That keeps each table's ids within its own range of positions. An id that its table
+// lacks is kept like any other, for the tables to deal with.
 #pragma once
 
 #include "oprack/gpu.h"
@@ -10,7 +11,6 @@ struct UniqueIds {
   IndexView hash_size_cumsum, hash_size_offsets, offsets, ids;
   int64_t features, tables, batch, count;
   ErrorSink bad_sizes, bad_tables, bad_offset;  // The position and the value.
-  ErrorSink bad_id;                             // The position, the value and the table's rows.
 
   OPRACK_HOST_DEVICE int64_t bags() const { return features * batch; }
   OPRACK_HOST_DEVICE int64_t audits() const { return std::max({features, tables, bags()}) + 1; }
@@ -37,14 +37,6 @@ struct UniqueIds {
   }
   OPRACK_HOST_DEVICE int64_t first_position(int64_t table) const {
     return offsets[first_bag(table)];
-  }
-
-  // The id at `position`, or 0 if its table lacks that row.
-  OPRACK_HOST_DEVICE int64_t checked_id(int64_t position, int64_t rows) const {
-    const int64_t id = ids[position];
-    if (in_range(id, rows)) return id;
-    bad_id.report(position, id, rows);
-    return 0;
   }
 };
 
@@ -73,7 +65,12 @@ struct SortedIds {
 };
 
 void launch_unique_audit(const Gpu& gpu, const UniqueIds& input);
-SortedIds launch_unique_sort(const Gpu& gpu, const UniqueIds& input, int64_t key_limit);
+// This takes each table's rows and -1, the padding. Any other id makes the last rank kStrayIds or
+// more, and then the slower sort, which takes all ids, must be used instead.
+inline constexpr int64_t kStrayIds = int64_t{1} << 32;
+SortedIds launch_unique_sort(const Gpu& gpu, const UniqueIds& input, int64_t total_rows);
+SortedIds launch_unique_sort_of_any(const Gpu& gpu, const UniqueIds& input,
+                                    const int64_t* table_starts);
 void launch_unique_results(const Gpu& gpu, const SortedIds& sorted, SpreadIds spread,
                            IndexOutput distinct, IndexOutput inverse);
 

@@ -27,6 +27,16 @@ def features(tables, lengths, dtype=torch.int64):
     return *bounds, offsets_of(lengths), torch.cat(ids).to(dtype)
 
 
+STRAYS = [-1, -2, 3, 50, 1000, 2**32, 2**63 - 1, -(2**63)]
+
+
+def with_ids(others, arguments):
+    """A third of the ids become these, which their tables may lack."""
+    *rest, ids = arguments
+    others = tensor(others, dtype=ids.dtype)[torch.randint(len(others), ids.shape)]
+    return *rest, ids.where(torch.rand(ids.shape) > 1 / 3, others)
+
+
 class TestUnique(SparseOp):
     package = jagged_cumsum
     name = "jagged_unique_indices"
@@ -41,6 +51,14 @@ class TestUnique(SparseOp):
             "shared-tables": lambda: features(tables, random_lengths(6 * 20, 9)),
             "many": lambda: features(tables, random_lengths(6 * 4000, 30, "skewed"), torch.int32),
             "huge-tables": lambda: features(hashed, random_lengths(4 * 500, 9)),
+            "padding": lambda: with_ids([-1], features(tables, random_lengths(6 * 200, 9))),
+            "stray-ids": lambda: with_ids(STRAYS, features(tables, random_lengths(6 * 900, 9))),
+            "stray-ids-of-huge-tables": lambda: with_ids(
+                STRAYS, features(hashed, random_lengths(40, 9))
+            ),
+            "one-row": lambda: with_ids(
+                range(900), features([(1, 1)], tensor([4000]), torch.int32)
+            ),
             "unused-table": lambda: features(hashed, tensor([2, 3, 0, 0, 1, 0, 0, 4])),
             "no-ids": lambda: features(tables, random_lengths(12, 0)),
             "no-batch": lambda: features(tables, random_lengths(0, 0)),
@@ -91,8 +109,6 @@ class TestUnique(SparseOp):
             return BadInput(message, tuple(map(tensor, (sizes, tables, offsets, ids))))
 
         return [
-            case("indices[1] is 4, outside [0, 4)", ids=(4, 4)),
-            case("indices[0] is -1, outside [0, 5)", ids=(-1, 3)),
             case("hash_size_cumsum[2] is 4, but", sizes=(0, 5, 4)),
             case("hash_size_offsets[2] is 3, but", tables=(0, 1, 3)),
             case("offsets[2] is 3, but it must rise from 0 to len", offsets=(0, 1, 3)),

@@ -174,6 +174,7 @@ Buckets block_bucketize(const Tensor& lengths, const Tensor& indices, bool bucke
       .block_sizes = call.indices(block_sizes, "block_sizes"),
       .total_blocks = per_feature(call, total_num_blocks, "total_num_blocks", features),
       .keep_all_ids = keep_orig_idx,
+      .padding = indices.scalar_type() == ScalarType::Int ? UINT32_MAX : UINT64_MAX,
       .features = features,
       .ranks = checked_ranks(call, my_size),
       .bad_size = call.errors("block_sizes[{0}] is {1}: negative, or a rank would hold 2^63 ids"),

@@ -8,6 +8,18 @@
 namespace oprack {
 namespace {
 
+// A permutation leaves 0 in one place only, which is that of its first value.
+void find_repeat(const Inversion& job) {
+  const IndexView inverse{job.inverse.data, job.inverse.wide};
+  const int64_t zeros = with_pointer(inverse, [&](const auto* places) -> int64_t {
+    return std::count(places, places + job.count, 0);
+  });
+  for (int64_t i = 0; i < (zeros == 1 ? 1 : job.count); ++i) {
+    const int64_t target = job.target(i);
+    if (target >= 0 && inverse[target] != i) return job.repeat.report(target);
+  }
+}
+
 // Each thread reads all of `permute` and writes its own part of the result, so repeats cannot race.
 void invert_cpu(const Inversion& shared) {
   constexpr int64_t kPart = 1 << 20;  // Smaller results stay in cache, and gain nothing.
@@ -23,6 +35,7 @@ void invert_cpu(const Inversion& shared) {
       IndexOutput{mine ? job.inverse.data : &elsewhere, job.inverse.wide}.set(target * mine, i);
     }
   });
+  find_repeat(shared);
 }
 
 Tensor invert_permute(const Tensor& permute) {
@@ -32,7 +45,8 @@ Tensor invert_permute(const Tensor& permute) {
              " entries, which needs int64");
   const Tensor inverse = call.empty(permute.sizes(), permute.scalar_type());
   const Inversion inversion{view, index_output(inverse), permute.numel(),
-                            call.errors("permute[{0}] is {1}, outside [0, {2})")};
+                            call.errors("permute[{0}] is {1}, outside [0, {2})"),
+                            call.errors("permute holds {0} more than once")};
   call.run([&] { invert_cpu(inversion); },
            [&](const auto& gpu) { launch_inversion(gpu, inversion); });
   return inverse;

@@ -19,11 +19,12 @@ __global__ void __launch_bounds__(kMostThreads) inversion_kernel(Inversion inver
     enter_kernel();  // The predecessor is `zero`.
   }
   if (target < 0) return;
-  if (inversion.inverse.wide) {
-    atomicMax(static_cast<long long*>(inversion.inverse.data) + target, i);
-  } else {
-    atomicMax(static_cast<int*>(inversion.inverse.data) + target, i);
-  }
+  const int64_t earlier =
+      inversion.inverse.wide
+          ? atomicMax(static_cast<long long*>(inversion.inverse.data) + target, i)
+          : atomicMax(static_cast<int*>(inversion.inverse.data) + target, i);
+  // Position 0 leaves no trace.
+  if (earlier != 0 || (i > 0 && target == inversion.permute[0])) inversion.repeat.report(target);
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
-// inverse[permute[i]] = i. Repeats are not looked for, which would take another pass: the last
-// position of each value wins, and a value that never occurs gets 0.
+// inverse[permute[i]] = i. A repeat is an error, after which a value that never occurs has 0.
 #pragma once
 
 #include "oprack/gpu.h"
@@ -11,6 +10,7 @@ struct Inversion {
   IndexOutput inverse;  // Of the same dtype.
   int64_t count;
   ErrorSink bad_index;  // The position, the value and `count`.
+  ErrorSink repeat;     // The value.
 
   // The place for `i`, or -1.
   OPRACK_HOST_DEVICE int64_t target(int64_t i) const {

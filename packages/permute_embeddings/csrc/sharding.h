@@ -18,10 +18,11 @@ struct ShardRule {
   IndexView boundaries;  // May be null.
   uint32_t ranks;
   bool keep_id;
+  uint64_t padding;  // -1, which tables skip. Without a block size, it is a hash like any other.
 
   OPRACK_HOST_DEVICE Shard operator()(uint64_t id) const {
     const Shard shard = boundaries.data != nullptr ? uneven(id) : even(id);
-    return {shard.rank, keep_id ? id : shard.id};
+    return {shard.rank, keep_id || (id == padding && rank_size.value != 0) ? id : shard.id};
   }
 
   OPRACK_HOST_DEVICE Shard even(uint64_t id) const {
@@ -52,6 +53,7 @@ struct Sharding {
   const IndexView* boundaries;
   const bool* keep_ids;
   bool keep_all_ids;
+  uint64_t padding;
   int64_t features;
   uint32_t ranks;
   ErrorSink bad_size, bad_blocks;  // The feature, the value and `ranks`.
@@ -79,7 +81,8 @@ struct Sharding {
             Divisor(blocks / ranks),
             boundaries ? boundaries[feature] : IndexView{},
             ranks,
-            keep_ids ? keep_ids[feature] : keep_all_ids};
+            keep_ids ? keep_ids[feature] : keep_all_ids,
+            padding};
   }
 };
 

@@ -64,7 +64,8 @@ def block_reference(lengths, indices, with_places, sequence, block_sizes, ranks,
     for value, f in zip(indices.tolist(), feature_of.tolist(), strict=True):
         rank, new_id = shard(value % span, *rules[f])
         ranks_of.append(rank)
-        new_ids.append(value if keeps[f] else new_id - span * (new_id >= span // 2))
+        kept = keeps[f] or (value == -1 and rules[f][0] > 0)
+        new_ids.append(value if kept else new_id - span * (new_id >= span // 2))
     buckets = tensor(ranks_of).long() * bags + bag_of
     order = buckets.argsort(stable=True)
     places = torch.arange(len(indices)) - offsets_of(lengths)[bag_of]
@@ -287,3 +288,10 @@ def test_more_than_2_31_elements(device):
     new_lengths, new_ids, _, _ = bucketize_sparse_features(lengths, ids, False, 2)
     assert new_lengths.tolist() == [2**30, 512] * 2
     assert (new_ids.view(-1, 512) == ids[:512]).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_padding_stays_padding(device, dtype):
+    lengths, ids, sizes = (tensor(x, dtype=dtype, device=device) for x in ([3], [7, -1, 2], [5]))
+    new_ids = block_bucketize_sparse_features(lengths, ids, False, False, sizes, 2)[1]
+    assert new_ids.tolist() == [2, 2, -1]

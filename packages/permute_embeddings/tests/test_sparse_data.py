@@ -183,6 +183,13 @@ class TestInvert(SparseOp):
         return [
             BadInput("permute[1] is 3, outside [0, 3)", (tensor([2, 3, 0]),), tensor([2, 0, 0])),
             BadInput("permute[7] is -1,", (long.where(long != 7, -1),), long.where(long != 7, 0)),
+            BadInput("permute holds 2 more than once", (tensor([2, 2, 0]),), tensor([2, 0, 1])),
+            BadInput("permute holds 1 more than once", (tensor([2, 1, 1]),), tensor([0, 2, 0])),
+            BadInput(
+                "permute holds 9 more than once",
+                (long.where(long != 7, 9),),
+                long.where(long != 7, 0),
+            ),
         ]
 
 
@@ -246,7 +253,6 @@ def test_documented_examples(device):
     permute, inputs, outputs = (tensor(x, device=device) for x in ([1, 0], [0, 2, 5], [0, 3, 5]))
     assert expand_into_jagged_permute(permute, inputs, outputs, 5).tolist() == [2, 3, 4, 0, 1]
     assert invert_permute(tensor([2, 0, 1], device=device)).tolist() == [1, 2, 0]
-    assert invert_permute(tensor([1, 2, 1], device=device)).tolist() == [0, 2, 1]
 
 
 def test_a_key_may_not_outgrow_values(device):

@@ -15,7 +15,8 @@ def jagged_unique_indices(
             table count its rows once between them.
         hash_size_offsets: table g serves the features from entry g up to entry g + 1.
         offsets: of the bags, feature by feature; every feature has as many.
-        indices: the ids, each below its table's row count.
+        indices: the ids. One that its table lacks is kept like any other, for the tables to treat
+            by their bounds mode; on a GPU, any such id but -1 costs a second, slower sort.
 
     Returns new lengths and offsets, the distinct ids, sorted within each table, and for each of
     `indices` its position among those. A table's U ids are spread over its n bags, U // n to

@@ -33,7 +33,8 @@ def block_bucketize_sparse_features(
     """Split each bag among W = `my_size` ranks that hold blocks of rows, keeping its order.
 
     With s the feature's block size, an id below s * W goes to rank `id // s` as `id % s`. Any
-    other goes to rank `id % W` as `id // W`.
+    other goes to rank `id % W` as `id // W`. Ids are read as unsigned, but -1, which tables take
+    for padding, stays -1 unless s is 0.
 
     Args:
         lengths: of the bags, feature by feature.

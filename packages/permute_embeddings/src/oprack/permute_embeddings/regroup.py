@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ._runtime import define_op, fake, ops
+from ._runtime import define_op, fake, ops, refuse_forward_mode
 from .permute import permute_multi_embedding
 
 Names = Sequence[Sequence[str]]
@@ -84,6 +84,7 @@ def regroup_keyed_tensor(
 ) -> list[Tensor]:
     """`kt_regroup_arguments` and `permute_multi_embedding` in one call, planning each time."""
     op = "regroup_keyed_tensor"
+    refuse_forward_mode(op, pooled_embs)
     if not pooled_embs or len(pooled_embs) != len(lengths):
         raise ValueError(
             f"{op}: pooled_embs has {len(pooled_embs)} tensors for {len(lengths)} lengths"

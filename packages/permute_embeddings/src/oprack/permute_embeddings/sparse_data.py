@@ -58,7 +58,7 @@ def permute_2D_sparse_data_input1D(
 def invert_permute(permute: Tensor) -> Tensor:
     """Return `inverse` with `inverse[permute[i]] == i`, so [2, 0, 1] gives [1, 2, 0].
 
-    The range is checked, but repeats are not: the last one wins, and a missing value gets 0.
+    A value that is out of range, or repeated, is an error.
     """
     return ops.invert_permute.default(permute)
 
