@@ -62,28 +62,28 @@ std::tuple<Tensor, Tensor> combine_shuffling(const Tensor& tokens, const Tensor&
   RankBlocks blocks = checked_blocks(call, tokens, token_counts, start, end, is_padded == true);
   const Tensor totals = call.empty({blocks.chosen.size() + 1}, token_counts.scalar_type());
   blocks.totals = index_output(totals);
-  const ShuffleOrigin origin{plan_rank_blocks(call, blocks), /*to_experts=*/true, false};
+  const ShuffleOrigin origin{plan_rank_blocks(call, blocks), /*to_experts=*/true};
   return {copy_rows(call, tokens, tokens.size(0), origin), totals};
 }
 
 Tensor shuffle(Call& call, const Tensor& tokens, const Tensor& token_counts, Bound start, Bound end,
-               Flag is_padded, bool to_experts, bool zeros) {
+               Flag is_padded, bool to_experts) {
   const RankBlocks blocks =
       checked_blocks(call, tokens, token_counts, start, end, is_padded == true);
-  const ShuffleOrigin origin{plan_rank_blocks(call, blocks), to_experts, zeros};
+  const ShuffleOrigin origin{plan_rank_blocks(call, blocks), to_experts};
   return copy_rows(call, tokens, tokens.size(0), origin);
 }
 
 Tensor split_shuffling(const Tensor& tokens, const Tensor& token_counts, Bound start, Bound end,
-                       Flag is_padded, Flag zeros) {
+                       Flag is_padded, Flag /*init_with_zeros*/) {
   Call call("split_shuffling", tokens);
-  return shuffle(call, tokens, token_counts, start, end, is_padded, false, zeros == true);
+  return shuffle(call, tokens, token_counts, start, end, is_padded, false);
 }
 
 Tensor split_shuffling_backward(const Tensor& grad_out, const Tensor& token_counts, Bound start,
                                 Bound end, Flag is_padded) {
   Call call("split_shuffling (backward)", grad_out);
-  return shuffle(call, grad_out, token_counts, start, end, is_padded, true, true);
+  return shuffle(call, grad_out, token_counts, start, end, is_padded, true);
 }
 
 }  // namespace

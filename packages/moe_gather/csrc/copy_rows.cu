@@ -21,7 +21,6 @@ __global__ void __launch_bounds__(kThreads)
   enter_kernel();
   if (row >= p.rows) return;
   const int64_t from = origin(row);
-  if (from == kUnwrittenRow) return;
 
   Unit units[kUnits] = {};
 #pragma unroll

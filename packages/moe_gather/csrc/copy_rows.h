@@ -5,8 +5,8 @@
 
 namespace oprack {
 
-// Besides a row of the source, an origin may answer with these.
-inline constexpr int64_t kZeroRow = -1, kUnwrittenRow = -2;
+// Besides a row of the source, an origin may answer with this.
+inline constexpr int64_t kZeroRow = -1;
 
 struct IndexOrigin {
   static constexpr int kUnitsPerLane = 2;
@@ -27,11 +27,9 @@ struct ShuffleOrigin {
   static constexpr int kUnitsPerLane = 4;  // More, since each lane searches for its row.
   RankBlocks blocks;
   bool to_experts;
-  bool zero_the_rest;
 
   OPRACK_HOST_DEVICE int64_t operator()(int64_t i) const {
-    const int64_t row = to_experts ? row_by_rank(i) : row_by_expert(i);
-    return row >= 0 ? row : zero_the_rest || *blocks.failed ? kZeroRow : kUnwrittenRow;
+    return to_experts ? row_by_rank(i) : row_by_expert(i);
   }
 
   // The padding before a rank's rows.
@@ -40,7 +38,7 @@ struct ShuffleOrigin {
   }
   OPRACK_HOST_DEVICE int64_t row_by_rank(int64_t row) const {
     const int64_t count = blocks.chosen_blocks();
-    if (row >= blocks.by_expert[count]) return -1;
+    if (row >= blocks.by_expert[count]) return kZeroRow;
     const int64_t i = last_at_most(blocks.by_expert, count, row);
     return padding(i % blocks.ranks) + blocks.by_rank[blocks.block_of(i)] + row -
            blocks.by_expert[i];
@@ -49,10 +47,10 @@ struct ShuffleOrigin {
     const int64_t last_rank = blocks.padded ? row / blocks.capacity : blocks.ranks - 1;
     const int64_t count = (last_rank + 1) * blocks.experts;
     row -= padding(last_rank);
-    if (row >= blocks.by_rank[count]) return -1;
+    if (row >= blocks.by_rank[count]) return kZeroRow;
     const int64_t block = last_at_most(blocks.by_rank, count, row);
     const int64_t rank = block / blocks.experts, expert = block % blocks.experts;
-    if (!blocks.chosen.holds(expert)) return -1;
+    if (!blocks.chosen.holds(expert)) return kZeroRow;
     return blocks.by_expert[(expert - blocks.chosen.begin) * blocks.ranks + rank] + row -
            blocks.by_rank[block];
   }

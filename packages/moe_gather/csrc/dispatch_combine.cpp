@@ -1,5 +1,6 @@
 // dispatch, combine and their gradients. `rows` is the part of the plan that these need.
 #include "grouping_call.h"
+#include "oprack/parallel.h"
 #include "token_rows.h"
 
 namespace oprack {
@@ -143,7 +144,14 @@ std::tuple<Tensor, Tensor> combine_backward(const Tensor& grad_out, const Tensor
   TokenRows p = checked_spread(call, grad_out, rows, weights);
   if (routed) check_routed(call, *routed, rows);
   const Tensor grad_weights = allocate_dots(call, p, p.routed, routed, grad_out, weights);
-  return {run_spread(call, p, grad_out.scalar_type()), grad_weights};
+  call.check(p.slots.count <= UINT32_MAX, "plan.rows has ", p.slots.count,
+             " elements; the limit is 2^32 - 1");
+  p.writers = call.scratch<uint32_t>(p.slots.row_count);
+  const Tensor grad_routed = run_spread(call, p, grad_out.scalar_type());
+  const CheckWritten check{p, call.errors("plan.rows must name each row once, but lacks row {0}")};
+  call.run([&] { parallel_each(p.slots.row_count, 4, check); },
+           [&](const auto& gpu) { launch_check_written(gpu, check); });
+  return {grad_routed, grad_weights};
 }
 
 }  // namespace

@@ -7,6 +7,15 @@
 
 namespace oprack {
 
+// For the whole block: a skipped row, and its scale, are zeros.
+template <int kWidth>
+__device__ __forceinline__ void zero_row(const Fp8Rows& out, int64_t row) {
+  if (threadIdx.x == 0) out.scales[row] = 0;
+  for (int64_t at = threadIdx.x * kWidth; at < out.width; at += blockDim.x * kWidth) {
+    *reinterpret_cast<Bits<kWidth>*>(out.values + row * out.width + at) = {};
+  }
+}
+
 // A Source has `load(column)`, which only reads, so that several reads can be in flight, and
 // `values(loaded)`, which gives `kWidth` values, or zeros for a `Loaded{}`.
 template <typename Source>

@@ -7,13 +7,16 @@
 #include "oprack/fp8_host.h"
 #include "oprack/parallel.h"
 #include "oprack/simd.h"
+#include "valid_count.h"
 
 namespace oprack {
 
-// Quantizes the first `rows` rows, each of which `fill(row, floats)` computes.
+// Quantizes the valid rows, each of which `fill(row, floats)` computes, and zeroes the rest.
 template <typename Fill>
-void quantize_rows_cpu(const Fp8Rows& out, int64_t rows, const Fill& fill) {
-  const int64_t width = out.width;
+void quantize_rows_cpu(const Fp8Rows& out, const ValidCount& count, const Fill& fill) {
+  const int64_t width = out.width, rows = count.get();
+  std::fill(out.values + rows * width, out.values + count.all * width, 0);
+  std::fill(out.scales + rows, out.scales + count.all, 0);
   parallel_ranges(rows, 2 * width, [&](int64_t begin, int64_t end) {
     const float limit = out.limit.get();
     std::vector<float> buffer(width);

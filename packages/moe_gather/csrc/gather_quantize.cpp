@@ -10,7 +10,7 @@ namespace {
 
 template <typename T>
 void gather_quantize_cpu(const GatherScale& p, const Fp8Rows& out) {
-  quantize_rows_cpu(out, p.routing.pairs.get(), [&](int64_t pair, float* floats) {
+  quantize_rows_cpu(out, p.routing.pairs, [&](int64_t pair, float* floats) {
     int64_t token, expert;
     if (!p.routing.read(pair, token, expert)) return;
     const float score = load_score(p.scores, token, expert);

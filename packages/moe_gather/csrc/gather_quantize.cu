@@ -28,6 +28,9 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1)
   enter_kernel();
   const int64_t first = int64_t{blockIdx.x} * run;
   const int count = clamp(p.routing.pairs.get() - first, 0, run);
+  for (int64_t pair = first + count; pair < min(first + run, p.routing.pairs.all); ++pair) {
+    zero_row<kWidth>(out, pair);
+  }
   if (count == 0) return;
 
   // In every warp, lane i looks up pair i. A bad pair becomes a row of zeros.
@@ -63,7 +66,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     gather_quantize_one_kernel(const __grid_constant__ GatherScale p,
                                const __grid_constant__ Fp8Rows out) {
   enter_kernel();
-  if (blockIdx.x >= p.routing.pairs.get()) return;
+  if (blockIdx.x >= p.routing.pairs.get()) return zero_row<kWidth>(out, blockIdx.x);
   int64_t token, expert;
   const bool good = p.routing.read(blockIdx.x, token, expert);
   HeldRow<TokenSource<T, kWidth>> row;

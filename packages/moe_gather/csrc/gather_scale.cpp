@@ -11,8 +11,9 @@ namespace {
 
 template <typename T>
 void gather_scale_cpu(const GatherScale& p, T* out) {
-  const int64_t width = p.x.width;
-  parallel_each(p.routing.pairs.get(), width, [&](int64_t pair) {
+  const int64_t width = p.x.width, valid = p.routing.pairs.get();
+  std::fill(out + valid * width, out + p.routing.pairs.all * width, T(0.0f));
+  parallel_each(valid, width, [&](int64_t pair) {
     int64_t token, expert;
     if (!p.routing.read(pair, token, expert)) return;
     const float score = load_score(p.scores, token, expert);

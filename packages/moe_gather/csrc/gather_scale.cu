@@ -18,11 +18,11 @@ __global__ void gather_scale_kernel(GatherScale p, GatherPlan plan, unsigned row
   const int step = plan.lanes * kWidth;
   const int64_t first = piece * step * kVectors + (threadIdx.x & (plan.lanes - 1)) * kWidth;
   enter_kernel();
-  if (pair >= p.routing.pairs.get()) return;
+  if (pair >= p.routing.pairs.all) return;
 
   Values values[kVectors];
   float score = 0;
-  if (int64_t token, expert; p.routing.read(pair, token, expert)) {
+  if (int64_t token, expert; pair < p.routing.pairs.get() && p.routing.read(pair, token, expert)) {
     const T* x = p.x.row<T>(token) + first;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {

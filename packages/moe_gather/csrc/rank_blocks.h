@@ -16,7 +16,6 @@ struct RankBlocks {
   // `plan` fills the rest, after bad counts as if all were zero.
   int64_t* by_rank;    // Each block's first row in (rank, expert) order, unpadded; then the total.
   int64_t* by_expert;  // The same for the chosen blocks, in (expert, rank) order.
-  int64_t* failed;
   IndexOutput totals;  // The rows of each chosen expert, then of all of them. May have no data.
 
   OPRACK_HOST_DEVICE int64_t blocks() const { return ranks * experts; }
@@ -43,7 +42,6 @@ struct RankBlocks {
     });
     bad = team.any(bad);
     if (bad) team.each(blocks() + 1, [&](int64_t block) { by_rank[block] = 0; });
-    team.each(1, [&](int64_t) { *failed = bad; });
 
     team.prefix_sums(chosen_blocks(), by_expert, [&](int64_t i) {
       const int64_t block = block_of(i);

@@ -25,9 +25,8 @@ inline RankBlocks plan_rank_blocks(Call& call, RankBlocks blocks) {
   blocks.too_many =
       call.errors(blocks.padded ? "token_counts[{1}] adds up to more than a rank's {0} rows"
                                 : "token_counts adds up to more than the {0} rows");
-  blocks.by_rank = call.scratch<int64_t>(blocks.blocks() + blocks.chosen_blocks() + 3);
+  blocks.by_rank = call.scratch<int64_t>(blocks.blocks() + blocks.chosen_blocks() + 2);
   blocks.by_expert = blocks.by_rank + blocks.blocks() + 1;
-  blocks.failed = blocks.by_expert + blocks.chosen_blocks() + 1;
   call.run([&] { blocks.plan(OneThread{}); },
            [&](const auto& gpu) { launch_rank_blocks(gpu, blocks); });
   return blocks;

@@ -20,14 +20,15 @@ void silu_mul_row(const SiluMul& p, int64_t row, Out* out) {
 
 template <typename T>
 void silu_mul_cpu(const SiluMul& p, T* out) {
-  parallel_each(p.rows.get(), kExpCost * p.x0.width,
-                [&](int64_t row) { silu_mul_row<T>(p, row, out + row * p.x0.width); });
+  const int64_t width = p.x0.width, valid = p.rows.get();
+  parallel_each(valid, kExpCost * width,
+                [&](int64_t row) { silu_mul_row<T>(p, row, out + row * width); });
+  std::fill(out + valid * width, out + p.rows.all * width, T(0.0f));
 }
 
 template <typename T>
 void silu_mul_quant_cpu(const SiluMul& p, const Fp8Rows& out) {
-  quantize_rows_cpu(out, p.rows.get(),
-                    [&](int64_t row, float* to) { silu_mul_row<T>(p, row, to); });
+  quantize_rows_cpu(out, p.rows, [&](int64_t row, float* to) { silu_mul_row<T>(p, row, to); });
 }
 
 template <typename T>

@@ -11,7 +11,10 @@ __global__ void __launch_bounds__(kPieceThreads)
     silu_mul_kernel(const __grid_constant__ SiluMul p, Cut cut, T* out) {
   const Lane<T, kWidth> lane(cut, p.x0.width);
   enter_kernel();
-  if (lane.row >= p.rows.get()) return;
+  if (lane.row >= p.rows.get()) {
+    if (lane.row < p.rows.all) lane.store({}, out + lane.row * p.x0.width);
+    return;
+  }
   const auto x0 = lane.load(p.x0.row<T>(lane.row)), x1 = lane.load(p.x1.row<T>(lane.row));
   const auto product = [&](int v, int i) { return silu_times(x0.at(v, i), x1.at(v, i)); };
   lane.store(Piece<T, kWidth>::from(product), out + lane.row * p.x0.width);
@@ -60,7 +63,7 @@ template <typename T, int kWidth>
 __global__ void __launch_bounds__(kMaxRowThreads)
     silu_mul_quant_kernel(const __grid_constant__ SiluMul p, const __grid_constant__ Fp8Rows out) {
   enter_kernel();
-  if (blockIdx.x >= p.rows.get()) return;
+  if (blockIdx.x >= p.rows.get()) return zero_row<kWidth>(out, blockIdx.x);
   HeldRow<ProductSource<T, kWidth>> row;
   row.load({p.x0.row<T>(blockIdx.x), p.x1.row<T>(blockIdx.x)}, out.width);
   const float limit = out.limit.get();

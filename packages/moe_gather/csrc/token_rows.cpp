@@ -37,6 +37,7 @@ void spread_with(const TokenRows& p, const Write& write) {
         if (!p.slots.live(row) && p.slots.skipped(slot, row)) {
           std::fill_n(static_cast<char*>(p.out) + ~row * p.out_stride * p.element_bytes, bytes, 0);
         }
+        p.note_writer(slot, row);
         write(token, slot, row);
       }
     });

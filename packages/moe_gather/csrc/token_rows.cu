@@ -54,7 +54,7 @@ struct WriteDot {
   }
 };
 
-template <typename T, int kWidth, bool kWeighted, bool kDots>
+template <typename T, int kWidth, bool kWeighted, bool kDots, bool kNotesWriters>
 __global__ void __launch_bounds__(kPieceThreads)
     spread_kernel(const __grid_constant__ TokenRows p, Cut cut, DotParts dots) {
   using Values = Piece<T, kWidth>;
@@ -67,6 +67,7 @@ __global__ void __launch_bounds__(kPieceThreads)
       p, lane, p.slots.rows, p.slots.of(lane.row), [&](int64_t slot, int64_t row, const Values& y) {
         const bool live = p.slots.live(row);
         if constexpr (kDots) post_dot(dots, cut, lane.piece, slot, live, token, y);
+        if (kNotesWriters && lane.piece == 0) p.note_writer(slot, row);
         if (!live) {
           if (p.slots.skipped(slot, row)) lane.store({}, out + ~row * p.out_stride);
         } else if constexpr (kWeighted) {
@@ -190,7 +191,9 @@ void launch_plain_spread(const Gpu& gpu, TokenRows p) {
     for (int64_t* count : {&p.width, &p.tokens.stride, &p.out_stride}) {
       *count = *count * p.element_bytes / kBytes;
     }
-    launch_move(gpu, spread_kernel<Bits<kBytes>, 1, false, false>, p, p.width);
+    const auto kernel = p.writers != nullptr ? spread_kernel<Bits<kBytes>, 1, false, false, true>
+                                             : spread_kernel<Bits<kBytes>, 1, false, false, false>;
+    launch_move(gpu, kernel, p, p.width);
   });
 }
 
@@ -208,11 +211,16 @@ void launch_spread(const Gpu& gpu, const TokenRows& p) {
   if (p.slots.weights == nullptr) return launch_plain_spread(gpu, p);
   dispatch_float(p.dtype, [&]<typename T>() {
     dispatch_vector<T>(access_bytes(p) == kVectorBytes, [&]<int kWidth>() {
-      const auto kernel = p.dots == nullptr ? spread_kernel<T, kWidth, true, false>
-                                            : spread_kernel<T, kWidth, true, true>;
+      const auto kernel = p.dots != nullptr      ? spread_kernel<T, kWidth, true, true, true>
+                          : p.writers != nullptr ? spread_kernel<T, kWidth, true, false, true>
+                                                 : spread_kernel<T, kWidth, true, false, false>;
       launch_dots(gpu, p, launch_move(gpu, kernel, p, p.width / kWidth));
     });
   });
+}
+
+void launch_check_written(const Gpu& gpu, const CheckWritten& check) {
+  launch_each(gpu, check.p.slots.row_count, check);
 }
 
 DotParts launch_collect_in_parts(const Gpu& gpu, const TokenRows& p) {

@@ -46,7 +46,29 @@ struct TokenRows {
   bool accumulate = false;  // Add to `tokens`, which is also `out`; only for `collect`.
   // If not null, it gets the dot product of each slot's token and row, in the weights' dtype.
   void* dots = nullptr;
+  uint32_t* writers = nullptr;  // If not null, `spread` notes there the slot that wrote each row.
+
+  OPRACK_HOST_DEVICE void note_writer(int64_t slot, int64_t row) const {
+    if (row < 0) row = ~row;
+    if (writers != nullptr && slots.live(row)) writers[row] = slot;
+  }
 };
+
+// After a `spread` by a plan that users could have changed. A row that it names twice means that
+// it lacks another, which is then zeroed and reported.
+struct CheckWritten {
+  TokenRows p;
+  ErrorSink missing;
+
+  OPRACK_HOST_DEVICE void operator()(int64_t row) const {
+    const int64_t slot = p.writers[row];  // Anything, if none wrote it.
+    if (slot < p.slots.count && (p.slots.rows[slot] == row || p.slots.rows[slot] == ~row)) return;
+    missing.report(row);
+    const int64_t bytes = p.width * p.element_bytes;
+    for (int64_t i = 0; i < bytes; ++i) static_cast<char*>(p.out)[row * bytes + i] = 0;
+  }
+};
+void launch_check_written(const Gpu& gpu, const CheckWritten& check);
 
 // Each piece of a row adds one part to its slot's dot product.
 struct DotParts {

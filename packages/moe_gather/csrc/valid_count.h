@@ -10,7 +10,8 @@ struct ValidCount {
   int64_t all;
   ErrorSink negative;
 
-  // Rows from this one on are skipped, and their indices may hold anything.
+  // Rows from this one on are skipped: their indices may hold anything, and their outputs are
+  // zeros.
   OPRACK_HOST_DEVICE int64_t get() const {
     if (given.data == nullptr) return all;
     const int64_t count = given[0];

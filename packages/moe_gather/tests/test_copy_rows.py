@@ -77,7 +77,8 @@ def kept_rows(rows, counts, start=None, end=None, padded=False):
 def plain_combine(tokens, counts, start=None, end=None, padded=False):
     totals = counts.sum(0)[start:end]
     kept = tokens[kept_rows(len(tokens), counts, start, end, padded)]
-    return kept, torch.cat([totals, totals.sum()[None]]).to(counts.dtype)
+    rows = torch.cat([kept, torch.zeros_like(tokens[len(kept) :])])
+    return rows, torch.cat([totals, totals.sum()[None]]).to(counts.dtype)
 
 
 def plain_split(tokens, counts, start=None, end=None, padded=False, zeros=False):
@@ -150,7 +151,7 @@ class TestCombineShuffling(Shuffle):
     reference = staticmethod(plain_combine)
 
     def samples(self):
-        return WHOLE
+        return WHOLE | GAPS
 
     def draw(self, draw):
         ranks, experts, most, width = (draw(st.integers(1, high)) for high in (6, 40, 5, 90))
@@ -166,14 +167,14 @@ class TestSplitShuffling(Shuffle):
     zeros = staticmethod(torch.zeros_like)
 
     def samples(self):
-        return {name: lambda make=make: (*make(), True) for name, make in GAPS.items()} | WHOLE
+        return GAPS | WHOLE
 
     def draw(self, draw):
         ranks, experts, most, width = (draw(st.integers(1, high)) for high in (6, 40, 5, 90))
         start = draw(st.none() | st.integers(0, experts))
         end = draw(st.none() | st.integers(start or 0, experts))
         options = start, end, draw(st.booleans()), draw(st.sampled_from(DTYPES))
-        return *with_gaps(ranks, experts, most, (width,), *options), True
+        return *with_gaps(ranks, experts, most, (width,), *options), draw(st.booleans())
 
 
 def test_example(device):
@@ -190,8 +191,8 @@ def test_combine_with_rows_left_over(device, sample):
     ours, *our_layout = to_device((tokens, *layout), device)
     rows, totals = combine_shuffling(ours.requires_grad_(), *our_layout)
     expected = plain_combine(tokens, *layout)
-    kept = len(expected[0])
-    assert_same_bits((rows[:kept], totals), expected)
+    kept = expected[1][-1]
+    assert_same_bits((rows, totals), expected)
 
     seed = torch.randn_like(tokens)
     seed[kept:] = torch.nan

@@ -4,7 +4,15 @@ from hypothesis import strategies as st
 
 from oprack import moe_gather
 from oprack.moe_gather import combine, dispatch
-from oprack.testing import FLOATS, INDICES, BadInput, Conformance, assert_same_bits, to_device
+from oprack.testing import (
+    FLOATS,
+    INDICES,
+    BadInput,
+    Conformance,
+    assert_same_bits,
+    poisoned_allocations,
+    to_device,
+)
 
 t = torch.tensor
 
@@ -151,6 +159,17 @@ class TestCombine(Conformance):
             )
             for bad in (4, -5, 2**32)
         ]
+
+
+@pytest.mark.parametrize("repeat", [1, ~1])
+def test_the_gradient_of_a_plan_that_repeats_a_row_is_an_error(device, repeat):
+    routed = torch.ones(4, 8, device=device, requires_grad=True)
+    out, gradients = combine(routed, [t([[0, 1], [repeat, 3]], device=device)]), []
+    with pytest.raises(RuntimeError, match="must name each row once, but lacks row 2"):
+        with poisoned_allocations():
+            gradients += torch.autograd.grad(out.sum(), routed)
+        moe_gather.check_errors()
+    assert len(gradients) == (device == "cuda") and not any(each[2].any() for each in gradients)
 
 
 def test_example(device):

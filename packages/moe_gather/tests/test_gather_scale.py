@@ -5,7 +5,15 @@ from moe_inputs import routed
 
 from oprack import moe_gather
 from oprack.moe_gather import gather_scale_dense_tokens
-from oprack.testing import FLOATS, INDICES, BadInput, Conformance, assert_same_bits, to_device
+from oprack.testing import (
+    FLOATS,
+    INDICES,
+    BadInput,
+    Conformance,
+    assert_same_bits,
+    poisoned_allocations,
+    to_device,
+)
 
 
 def reference(x, tokens, experts, scores, valid_token_count=None):
@@ -81,9 +89,11 @@ def test_pairs_past_the_valid_count_are_skipped(device, valid):
     tokens[valid:], experts[valid:] = 10**9, -5
     inputs = (x.requires_grad_(), scores.requires_grad_())
     count = torch.tensor([valid], dtype=torch.int32, device=device)
-    out = gather_scale_dense_tokens(x, tokens, experts, scores, count)
+    with poisoned_allocations():
+        out = gather_scale_dense_tokens(x, tokens, experts, scores, count)
     expected = reference(x, tokens[:valid], experts[:valid], scores)
     torch.testing.assert_close(out[:valid], expected)
+    assert not out[valid:].any()
 
     grad = torch.randn_like(out)
     grad[valid:] = torch.nan

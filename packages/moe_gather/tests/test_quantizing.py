@@ -5,7 +5,15 @@ from moe_inputs import gate_and_up, routed
 
 from oprack import moe_gather
 from oprack.moe_gather import _native, gather_scale_quant_dense_tokens, silu_mul_quant
-from oprack.testing import FLOATS, INDICES, BadInput, Conformance, assert_same_bits, to_device
+from oprack.testing import (
+    FLOATS,
+    INDICES,
+    BadInput,
+    Conformance,
+    assert_same_bits,
+    poisoned_allocations,
+    to_device,
+)
 
 t = torch.tensor
 LIMITS = st.none() | st.sampled_from([0.01, 1.5, 1200.0]).map(lambda limit: t([limit]))
@@ -128,7 +136,9 @@ def test_tokens_too_large_for_the_cache_are_read_once(device, valid):
     assert _native.plan_quantized_run(len(tokens), len(x), x[0].nbytes) == 6
     tokens[:40], tokens[valid:] = 17, -1
     arguments = to_device((x, tokens, experts, scores, t([1.0]), t([valid])), device)
-    results = gather_scale_quant_dense_tokens(*arguments)
+    with poisoned_allocations():
+        results = gather_scale_quant_dense_tokens(*arguments)
+    assert not any(each[valid:].float().any() for each in results)
     expected = plain_gather(x, tokens[:valid], experts[:valid], scores, t(1.0))
     assert_same_bits([each[:valid] for each in results], expected)
     moe_gather.check_errors()
@@ -160,10 +170,17 @@ def test_zeros_nan_and_infinity(device):
     check(4 * ones[0], [[0, 0], [torch.nan, -448], [448, 112]], [1e-12, 2, 4])
 
 
-def test_silu_rows_past_the_valid_count_are_skipped(device):
-    x0, x1, valid = to_device((*gate_and_up(12, 40), t([7])), device)
-    results = silu_mul_quant(x0, x1, None, valid)
-    assert_same_bits([each[:7] for each in results], silu_mul_quant(x0[:7], x1[:7]))
+@pytest.mark.parametrize("width", [40, 41, 20_000])
+def test_rows_past_the_valid_count_are_zeros(device, width):
+    x0, x1, valid = to_device((*gate_and_up(12, width), t([7])), device)
+    x, tokens, experts, scores = to_device(routed(5, width, 4, 12), device)
+    with poisoned_allocations():
+        gated = silu_mul_quant(x0, x1, None, valid)
+        gathered = gather_scale_quant_dense_tokens(x, tokens, experts, scores, None, valid)
+    assert_same_bits([each[:7] for each in gated], silu_mul_quant(x0[:7], x1[:7]))
+    expected = gather_scale_quant_dense_tokens(x, tokens[:7], experts[:7], scores)
+    assert_same_bits([each[:7] for each in gathered], expected)
+    assert not any(each[7:].float().any() for each in (*gated, *gathered))
 
 
 @pytest.mark.large

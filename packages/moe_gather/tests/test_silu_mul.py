@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 from oprack import moe_gather
 from oprack.moe_gather import silu_mul
-from oprack.testing import FLOATS, BadInput, Conformance, to_device
+from oprack.testing import FLOATS, BadInput, Conformance, poisoned_allocations, to_device
 
 
 class TestSiluMul(Conformance):
@@ -48,9 +48,11 @@ def test_rows_past_the_valid_count_are_skipped(device, valid):
     both = torch.randn(12, 80, device=device)
     both[valid:] = torch.nan
     x0, x1 = both.requires_grad_().chunk(2, dim=1)
-    out = silu_mul(x0, x1, torch.tensor([valid], device=device))
+    with poisoned_allocations():
+        out = silu_mul(x0, x1, torch.tensor([valid], device=device))
     expected = silu(x0[:valid]) * x1[:valid]
     torch.testing.assert_close(out[:valid], expected)
+    assert not out[valid:].any()
 
     grad = torch.randn_like(out)
     grad[valid:] = torch.nan

@@ -24,7 +24,7 @@ def gather_scale_dense_tokens(
         expert_indices: `e`, int32 or int64, one per routed pair.
         scores: [T, E], with any strides and any of the three float dtypes.
         valid_token_count: one integer on the same device. Pairs from that one on are skipped:
-            their indices may hold anything, and their output rows are unspecified.
+            their indices may hold anything, and their output rows are zeros.
 
     Gradients flow to `x` and `scores`, summed in fp32 in the order of the pairs.
     """

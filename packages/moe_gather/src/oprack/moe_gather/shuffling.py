@@ -57,8 +57,8 @@ def combine_shuffling(
         is_padded: whether rank `r` starts at row `r * T // EP`, not where rank `r - 1` ends.
 
     Returns:
-        The kept rows, packed from row 0 of a tensor like `tokens` whose other rows are
-        unspecified; and the number of rows of each kept expert, followed by their total.
+        The kept rows, packed from row 0 of a tensor like `tokens` whose other rows are zeros; and
+        the number of rows of each kept expert, followed by their total.
     """
     return call(
         ops.combine_shuffling.default, tokens, token_counts, expert_start, expert_end, is_padded
@@ -75,7 +75,7 @@ def split_shuffling(
 ) -> Tensor:
     """Move rows back to where `combine_shuffling`, with the same arguments, took them from.
 
-    The other rows are zeros if `init_with_zeros`, and otherwise unspecified.
+    The other rows are zeros, whatever `init_with_zeros` says.
     """
     options = expert_start, expert_end, is_padded, init_with_zeros
     return call(ops.split_shuffling.default, tokens, token_counts, *options)

@@ -15,7 +15,7 @@ def silu_mul(x0: Tensor, x1: Tensor, valid_token_count: Tensor | None = None) ->
         x0: [T, D] in fp32, fp16 or bf16. Two halves of a wider tensor are read in place.
         x1: the same shape and dtype.
         valid_token_count: one integer on the same device. Rows from that one on are skipped: their
-            output is unspecified, and their gradients are zero.
+            outputs and their gradients are zeros.
     """
     return call(ops.silu_mul.default, x0, x1, valid_token_count)
 
