@@ -29,6 +29,12 @@ Store checked_store(const Call& call, const char* name, const Tensor& near,
   return {bytes(near), managed ? bytes(*managed) : nullptr, near.numel()};
 }
 
+int64_t* checked_counter(const Call& call, const Tensor& counter, const char* name) {
+  call.check_dtype(counter, name, {ScalarType::Long});
+  call.check_one_element(counter, name);
+  return counter.mutable_data_ptr<int64_t>();
+}
+
 Inputs::Inputs(Call& call, const TableArguments& table_arguments,
                const BatchArguments& batch_arguments)
     : call_(call) {
@@ -37,7 +43,7 @@ Inputs::Inputs(Call& call, const TableArguments& table_arguments,
 }
 
 void Inputs::read_tables(const TableArguments& arguments) {
-  const auto& [weights, features, layout, managed] = arguments;
+  const auto& [weights, features, layout, managed, labels] = arguments;
   call_.check(layout.size() >= kMaxRows, "layout must hold at least ", int{kMaxRows}, " numbers");
   const DType dtype = call_.check_float(weights, "weights");
   total_weights = layout[kTotalWeights];
@@ -56,6 +62,12 @@ void Inputs::read_tables(const TableArguments& arguments) {
             .max_width = layout[kMaxWidth],
             .width_divisor = store.aligned() ? layout[kWidthDivisor] : 1,
             .max_rows = layout.size() > kMaxRows ? layout[kMaxRows] : -1};
+  if (labels) {
+    call_.check_dtype(*labels, "labels", {ScalarType::Byte});
+    call_.check(labels->is_contiguous() && labels->numel() == features.size(0) * kLabelBytes,
+                "labels has the wrong shape ", ShapeOf{*labels});
+    tables.labels = static_cast<const char*>(labels->const_data_ptr());
+  }
   if (layout.size() > kNarrowerWidths)
     rising_widths.assign(layout.begin() + kNarrowerWidths, layout.end());
   rising_widths.push_back(tables.max_width);

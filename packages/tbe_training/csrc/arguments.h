@@ -18,7 +18,7 @@ enum BoundsMode { kFatal, kWarning, kIgnore, kNoCheck };
 struct TableArguments {
   const Tensor &weights, &features;
   const Numbers& layout;
-  const OptionalTensor& managed;
+  const OptionalTensor &managed, &labels;
 };
 
 struct BatchArguments {
@@ -32,6 +32,8 @@ struct BatchArguments {
 // `count` values, split between `near` and, if it is given, `managed`.
 Store checked_store(const Call& call, const char* name, const Tensor& near,
                     const OptionalTensor& managed, ScalarType dtype, int64_t count);
+
+int64_t* checked_counter(const Call& call, const Tensor& counter, const char* name);
 
 // The views here last as long as this object and its call.
 class Inputs {

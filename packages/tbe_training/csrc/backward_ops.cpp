@@ -8,8 +8,11 @@ namespace oprack {
 namespace {
 
 // Groups the lookups and updates their rows. With a `list`, into the rows' places in that list.
-void run_update(Call& call, const Inputs& in, const Update& p, const DistinctRows* list = nullptr) {
-  if (p.batch.lookups == 0) return;
+void run_update(Call& call, const Inputs& in, const Update& p, const StepStart& start,
+                const DistinctRows* list = nullptr) {
+  if (p.batch.lookups == 0) {
+    return call.run([&] { start.advance(); }, [&](const auto& gpu) { launch_advance(gpu, start); });
+  }
   call.check(GroupedLookups(p.tables, p.batch).fits(), "a backward cannot take ", p.batch.lookups,
              " ids in ", p.batch.bags, " bags over ", p.tables.total_rows,
              " rows; split the batch");
@@ -17,11 +20,12 @@ void run_update(Call& call, const Inputs& in, const Update& p, const DistinctRow
       [&] {
         const HostGroupedLookups grouped(p.tables, p.batch);
         if (list) list_rows_cpu(grouped, *list);
-        update_cpu(p, grouped);
+        update_cpu(p, grouped, start.next());
+        start.advance();  // Last, so that a call without memory does not count.
       },
       [&](const auto& gpu) {
         const UpdateSchedule schedule(p, in.rising_widths);
-        const GpuGroupedLookups grouped(gpu, p.tables, p.batch, schedule.partial_bytes);
+        const GpuGroupedLookups grouped(gpu, p.tables, p.batch, schedule.partial_bytes, start);
         if (list) launch_list_rows(gpu, grouped, *list);
         for (const Sweep& sweep : schedule.sweeps) launch_sweep(gpu, p, grouped, sweep);
       });
@@ -33,9 +37,10 @@ void update(const Tensor& weights, const Tensor& features, const Numbers& layout
             const OptionalTensor& state, const OptionalTensor& managed,
             const OptionalTensor& sample_weights, const Numbers& batch_sizes, const Numbers& widths,
             const OptionalTensor& managed_state, const OptionalTensor& state2,
-            const OptionalTensor& managed_state2) {
+            const OptionalTensor& managed_state2, const OptionalTensor& step,
+            const OptionalTensor& rounding_state, const OptionalTensor& labels) {
   Call call(kModule, weights);
-  Inputs in(call, {weights, features, layout, managed},
+  Inputs in(call, {weights, features, layout, managed, labels},
             {indices, offsets, pooling_mode, bounds_mode, sample_weights, batch_sizes, widths});
   Update p{in.backward(grad_output, hyperparameters), static_cast<int>(optimizer)};
   const auto read_state = [&](State kind, const char* name, const OptionalTensor& near,
@@ -50,7 +55,16 @@ void update(const Tensor& weights, const Tensor& features, const Numbers& layout
     p.first = read_state(Optimizer::kFirst, "momentum1", state, managed_state);
     p.second = read_state(Optimizer::kSecond, "momentum2", state2, managed_state2);
   });
-  run_update(call, in, p);
+  if (labels) {
+    p.not_finite = call.warnings(
+        "the gradient of row {0} of {s} is not finite; all such rows were left as they were");
+  }
+  const auto counter = [&](const OptionalTensor& tensor, const char* name) {
+    return tensor ? checked_counter(call, *tensor, name) : nullptr;
+  };
+  run_update(call, in, p,
+             {p.hyperparameters, counter(step, "iter"),
+              reinterpret_cast<uint64_t*>(counter(rounding_state, "rounding_state"))});
 }
 
 // What SGD would add to each row: its gradient, at the learning rate of -1 that the module passes.
@@ -62,7 +76,7 @@ std::tuple<Tensor, Tensor> sparse_gradient(const Tensor& weights, const Tensor& 
                                            const OptionalTensor& sample_weights,
                                            const Numbers& batch_sizes, const Numbers& widths) {
   Call call(kModule, weights);
-  Inputs in(call, {weights, features, layout, std::nullopt},
+  Inputs in(call, {weights, features, layout, std::nullopt, std::nullopt},
             {indices, offsets, pooling_mode, bounds_mode, sample_weights, batch_sizes, widths});
   const int64_t width = in.tables.max_width;
   call.check(in.total_weights == in.tables.total_rows * width,
@@ -76,7 +90,7 @@ std::tuple<Tensor, Tensor> sparse_gradient(const Tensor& weights, const Tensor& 
   p.tables.weights = {static_cast<char*>(values.mutable_data_ptr()), nullptr, INT64_MAX};
   const DistinctRows list{rows.mutable_data_ptr<int64_t>(), capacity,
                           call.errors("total_unique_indices is {0}, but {1} rows were looked up")};
-  run_update(call, in, p, &list);
+  run_update(call, in, p, {p.hyperparameters}, &list);
   return {rows, values};
 }
 
@@ -87,7 +101,7 @@ Tensor sample_gradient(const Tensor& weights, const Tensor& features, const Numb
                        const OptionalTensor& managed, const Numbers& batch_sizes,
                        const Numbers& widths) {
   Call call(kModule, weights);
-  Inputs in(call, {weights, features, layout, managed},
+  Inputs in(call, {weights, features, layout, managed, std::nullopt},
             {indices, offsets, pooling_mode, bounds_mode, std::nullopt, batch_sizes, widths});
   const Tensor output = call.empty({in.batch.lookups}, ScalarType::Float);
   SampleGradient p{in.backward(grad_output, hyperparameters), {}, output.mutable_data_ptr<float>()};
@@ -110,8 +124,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
       "Tensor offsets, int pooling_mode, int bounds_mode, Tensor hyperparameters, "
       "Tensor grad_output, int optimizer, Tensor(b!)? state, Tensor(c!)? managed=None, "
       "Tensor? sample_weights=None, SymInt[] batch_sizes=[], SymInt[] widths=[], "
-      "Tensor(d!)? managed_state=None, Tensor(e!)? state2=None, Tensor(f!)? managed_state2=None) "
-      "-> ()");
+      "Tensor(d!)? managed_state=None, Tensor(e!)? state2=None, Tensor(f!)? managed_state2=None, "
+      "Tensor(g!)? step=None, Tensor(h!)? rounding_state=None, Tensor? labels=None) -> ()");
   m.def(
       "_tbe_sparse_gradient(Tensor weights, Tensor features, SymInt[] layout, Tensor indices, "
       "Tensor offsets, int pooling_mode, int bounds_mode, Tensor hyperparameters, "

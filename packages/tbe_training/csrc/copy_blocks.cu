@@ -22,6 +22,9 @@ __global__ void copy_blocks_kernel(BlockCopy p, unsigned pieces) {
   enter_kernel();
   const int64_t begin = int64_t{blockIdx.x % pieces} * kPieceBytes;
   const BlockCopy::Bytes bytes = p.block(blockIdx.x / pieces, begin + threadIdx.x == 0);
+  if (const int64_t i = blockIdx.x / pieces; begin == 0 && !p.gather) {
+    for (int64_t j = threadIdx.x; j < i; j += kThreads) p.check_apart(i, j);
+  }
   if (aligned_to(kVectorBytes, bytes.to, bytes.from, bytes.count)) {
     copy_piece<uint4>(bytes, begin);
   } else {

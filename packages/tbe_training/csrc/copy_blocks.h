@@ -13,7 +13,7 @@ struct BlockCopy {
   IndexView starts;       // In the buffer.
   int64_t count, longest, buffer_size;
   int element_bytes;
-  ErrorSink outside;
+  ErrorSink outside, overlap;
 
   struct Bytes {
     char* to;
@@ -30,6 +30,15 @@ struct BlockCopy {
     }
     char* there = buffer + start * element_bytes;
     return gather ? Bytes{here, there, bytes} : Bytes{there, here, bytes};
+  }
+
+  OPRACK_HOST_DEVICE void check_apart(int64_t i, int64_t j) const {
+    const auto starts_inside = [&](int64_t a, int64_t b) {
+      const uint64_t distance = static_cast<uint64_t>(starts[a]) - starts[b];
+      return bounds[a + 1] > bounds[a] &&
+             distance < static_cast<uint64_t>(bounds[b + 1] - bounds[b]);
+    };
+    if (starts_inside(i, j) || starts_inside(j, i)) overlap.report(starts[j], starts[i]);
   }
 };
 

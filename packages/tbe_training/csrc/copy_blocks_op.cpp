@@ -9,6 +9,7 @@ namespace {
 void copy_blocks_cpu(const BlockCopy& p) {
   parallel_tasks(p.count, p.longest, [&](int64_t i) {
     const auto [to, from, count] = p.block(i, true);
+    for (int64_t j = 0; j < i && !p.gather; ++j) p.check_apart(i, j);
     from ? std::copy_n(from, count, to) : std::fill_n(to, count, 0);
   });
 }
@@ -35,17 +36,18 @@ void copy_blocks(const Tensor& target, const Tensor& source, const Tensor& start
   const Tensor to = call.contiguous(target), from = call.contiguous(source);
   char* const written = static_cast<char*>(to.mutable_data_ptr());
   char* const read = static_cast<char*>(const_cast<void*>(from.const_data_ptr()));
-  const BlockCopy p{.packed = gather ? written : read,
-                    .buffer = gather ? read : written,
-                    .gather = gather,
-                    .bounds = call.on_device(bounds),
-                    .starts = call.indices(starts, "vbe_output_offsets"),
-                    .count = std::ssize(sizes),
-                    .longest = longest,
-                    .buffer_size = given_buffer.numel(),
-                    .element_bytes = float_bytes(dtype),
-                    .outside = call.errors(
-                        "vbe_output_offsets puts {0} elements at {1}, but vbe_output has {2}")};
+  const BlockCopy p{
+      .packed = gather ? written : read,
+      .buffer = gather ? read : written,
+      .gather = gather,
+      .bounds = call.on_device(bounds),
+      .starts = call.indices(starts, "vbe_output_offsets"),
+      .count = std::ssize(sizes),
+      .longest = longest,
+      .buffer_size = given_buffer.numel(),
+      .element_bytes = float_bytes(dtype),
+      .outside = call.errors("vbe_output_offsets puts {0} elements at {1}, but vbe_output has {2}"),
+      .overlap = call.errors("vbe_output_offsets puts blocks that overlap at {0} and {1}")};
   call.run([&] { copy_blocks_cpu(p); }, [&](const auto& gpu) { launch_copy_blocks(gpu, p); });
   if (!target.is_contiguous()) call.copy(target, to);
 }

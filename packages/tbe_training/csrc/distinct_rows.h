@@ -14,7 +14,7 @@ struct DistinctRows {
   // `seen` counts the rows that start at or before entry i.
   OPRACK_HOST_DEVICE void rename(const GroupedLookups& grouped, int64_t i, int64_t seen,
                                  bool starts_row) const {
-    if (grouped.row(i) == grouped.total_rows) return;
+    if (!grouped.trains(grouped.row(i))) return;
     const bool fits = seen <= capacity;
     if (fits && starts_row) rows[seen - 1] = grouped.row(i);
     grouped.entries[i] = grouped.pack(fits ? seen - 1 : grouped.total_rows, grouped.tag(i));
@@ -29,7 +29,7 @@ inline void list_rows_cpu(const GroupedLookups& grouped, const DistinctRows& lis
   int64_t seen = 0, previous = grouped.total_rows;
   for (int64_t i = 0; i < grouped.count; ++i) {
     const int64_t row = grouped.row(i);
-    const bool starts_row = row != previous && row != grouped.total_rows;
+    const bool starts_row = row != previous && grouped.trains(row);
     list.rename(grouped, i, seen += starts_row, starts_row);
     previous = row;
   }

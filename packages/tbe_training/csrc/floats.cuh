@@ -89,6 +89,14 @@ struct Floats {
     for (int i = 0; i < kWidth; ++i) values[i] += other[i] * factor;
   }
 
+  // Not finite if any value is not, or if they are too large to be added.
+  __device__ __forceinline__ float total() const {
+    float sum = values[0];
+#pragma unroll
+    for (int i = 1; i < kWidth; ++i) sum += values[i];
+    return sum;
+  }
+
  private:
   template <typename T>
   __device__ __forceinline__ void unpack_as() {

@@ -9,9 +9,15 @@ constexpr int kCountingTile = kWarp;
 
 // A warp per segment, with a level of the bisection in each lane. Numbering its tiles from `begin /
 // size + segment` leaves room for the earlier segments without a scan, and at most one empty tile
-// per number.
-__global__ void cut_tiles_kernel(const __grid_constant__ Problem p, uint32_t size) {
+// per number. One more block starts the step.
+__global__ void cut_tiles_kernel(const __grid_constant__ Problem p, uint32_t size, StepStart start,
+                                 Step* step) {
   enter_kernel();
+  if (blockIdx.x + 1 == gridDim.x) {
+    if (threadIdx.x > 0) return;
+    *step = start.next();
+    return start.advance();
+  }
   const Segment segment =
       Segment::numbered(blockIdx.x, p.tables, p.batch, [&](uint32_t first, uint32_t end) {
         const uint32_t splits[] = {uint32_t(p.batch.split(first, threadIdx.x)),
@@ -46,7 +52,9 @@ __global__ void __launch_bounds__(kThreads)
   }
   const Feature feature = p.tables.features[tile.segment - 1];
   const auto key_of = [&](uint32_t at) {
-    return static_cast<uint64_t>(row_for(p.batch.indices[at], feature.rows)) << 16 | at;
+    return min(static_cast<uint64_t>(p.batch.indices[at]), static_cast<uint64_t>(feature.rows))
+               << 16 |
+           at;
   };
   const uint64_t key = key_of(position);
   if (threadIdx.x < kWarp) places[lane] = tile.segment_begin;
@@ -74,11 +82,21 @@ __global__ void __launch_bounds__(kThreads)
       p.grouped.enter(p.grouped.row_of(feature, key >> 16), bag, position);
 }
 
+__global__ void advance_kernel(StepStart start) {
+  enter_kernel();
+  start.advance();
+}
+
 }  // namespace
 }  // namespace oprack::grouping
 
+void oprack::launch_advance(const Gpu& gpu, const StepStart& start) {
+  launch(gpu, grouping::advance_kernel, 1, 1, start);
+}
+
 oprack::GpuGroupedLookups::GpuGroupedLookups(const Gpu& gpu, const Tables& tables,
-                                             const Batch& batch, int64_t spare_bytes)
+                                             const Batch& batch, int64_t spare_bytes,
+                                             const StepStart& start)
     : GroupedLookups(tables, batch) {
   using namespace grouping;
   const GroupingPlan plan = plan_grouping(count, tables.feature_count, tables.max_rows, total_rows);
@@ -92,6 +110,7 @@ oprack::GpuGroupedLookups::GpuGroupedLookups(const Gpu& gpu, const Tables& table
     return std::exchange(bytes, round_up(bytes + more, 128));
   };
   const int64_t list_bytes = (count + tile_size) * sizeof(uint64_t);
+  const int64_t step_at = reserve(sizeof(Step));
   const int64_t entries_at = reserve(list_bytes);
   const int64_t bags_at = reserve(tags_positions(batch) * count * sizeof(uint32_t));
   const int64_t spare_at = reserve(radix * list_bytes);
@@ -103,10 +122,11 @@ oprack::GpuGroupedLookups::GpuGroupedLookups(const Gpu& gpu, const Tables& table
   entries = reinterpret_cast<uint64_t*>(memory + entries_at);
   if (tags_positions(batch)) bags = reinterpret_cast<uint32_t*>(memory + bags_at);
   spare = memory + spare_at;
+  step = reinterpret_cast<Step*>(memory + step_at);
 
   const Problem p{tables, batch, *this, reinterpret_cast<Tile*>(memory + tiles_at),
                   reinterpret_cast<TileRange*>(memory + segments_at)};
-  launch(gpu, cut_tiles_kernel, segments, kWarp, p, tile_size);
+  launch(gpu, cut_tiles_kernel, segments + 1, kWarp, p, tile_size, start, step);
   if (!radix) {
     launch(gpu, place_by_counting_kernel, tiles, kThreads, p);
     return;

@@ -1,7 +1,7 @@
 // Brings the lookups of each row together, in the order of the batch.
 //
 // A batch arrives table by table, so each table's lookups are a segment that can be sorted alone,
-// by only as many low bits as tell its rows apart. That takes two passes for tables of up to 4M
+// by only as many low bits as tell its rows apart. That takes two passes for tables of under 4M
 // rows, where one sort of the whole batch would take four.
 #pragma once
 
@@ -9,35 +9,41 @@
 
 #include "batch.h"
 #include "oprack/gpu.h"
+#include "step.h"
 
 namespace oprack {
 
 // An entry holds a lookup's row, counted over all tables, above a tag. The tag is its bag, or its
-// position where that is needed too. A lookup that trains nothing has the row `total_rows`.
+// position where that is needed too. A lookup that trains nothing has a row from `total_rows` on.
 struct GroupedLookups {
   uint64_t* entries = nullptr;
   uint32_t* bags = nullptr;  // By position. Null if the tags are bags.
   int64_t count, total_rows;
+  int64_t outside;  // A bit above all rows.
   int tag_bits;
 
   GroupedLookups(const Tables& tables, const Batch& batch)
       : count(batch.lookups),
         total_rows(tables.total_rows),
+        outside(uint64_t{1} << std::bit_width<uint64_t>(tables.total_rows)),
         tag_bits(std::bit_width<uint64_t>(tags_positions(batch) ? batch.lookups : batch.bags)) {}
 
   static bool tags_positions(const Batch& batch) {
     return batch.sample_weights != nullptr || batch.pooling == Pooling::kNone;
   }
   bool fits() const {
-    return count < UINT32_MAX && tag_bits + std::bit_width<uint64_t>(total_rows) <= 64;
+    return count < UINT32_MAX && tag_bits + std::bit_width<uint64_t>(outside) <= 64;
   }
 
   OPRACK_HOST_DEVICE uint64_t pack(int64_t row, uint32_t tag) const {
     return static_cast<uint64_t>(row) << tag_bits | tag;
   }
+  // The low bits of an id outside its table differ from those of all its rows, so sorting by them
+  // does not mix it into a row's lookups.
   OPRACK_HOST_DEVICE int64_t row_of(const Feature& feature, int64_t id) const {
-    return feature.rows > 0 ? feature.first_row + row_for(id, feature.rows) : total_rows;
+    return feature.first_row + (in_range(id, feature.rows) ? id : feature.rows + outside);
   }
+  OPRACK_HOST_DEVICE bool trains(int64_t row) const { return row < total_rows; }
   // The entry of a lookup. This also notes its bag, if the tag cannot.
   OPRACK_HOST_DEVICE uint64_t enter(int64_t row, uint32_t bag, uint32_t position) const {
     if (bags) bags[position] = bag;
@@ -53,7 +59,7 @@ struct GroupedLookups {
   }
   OPRACK_HOST_DEVICE uint32_t bag_of(uint32_t tag) const { return bags ? bags[tag] : tag; }
   OPRACK_HOST_DEVICE bool starts_row(int64_t i) const {
-    return row(i) != total_rows && row(i) != row(i - 1);
+    return trains(row(i)) && row(i) != row(i - 1);
   }
 };
 
@@ -92,7 +98,8 @@ struct GroupingPlan {
 
 inline GroupingPlan plan_radix_passes(int64_t max_rows, int64_t total_rows) {
   constexpr int kLeastBits = 8, kMostBits = 11;
-  const uint64_t top = max_rows < 0 ? total_rows : std::max<int64_t>(max_rows - 1, 1);
+  // Besides the rows, there is what `row_of` makes of an id outside its table.
+  const uint64_t top = max_rows < 0 ? 2 * static_cast<uint64_t>(total_rows) + 1 : max_rows;
   const int bits = std::max<int>(std::bit_width(top), 1), passes = ceil_div(bits, kMostBits);
   return {passes, std::max<int>(ceil_div(bits, passes), kLeastBits)};
 }
@@ -104,11 +111,14 @@ inline GroupingPlan plan_grouping(int64_t lookups, int64_t features, int64_t max
   return small && max_rows >= 0 ? GroupingPlan{} : plan_radix_passes(max_rows, total_rows);
 }
 
-// Its memory is the call's scratch. What the grouping no longer needs serves as `spare`.
+// Its memory is the call's scratch. What the grouping no longer needs serves as `spare`. Its first
+// kernel starts the step too.
 struct GpuGroupedLookups : GroupedLookups {
-  GpuGroupedLookups(const Gpu& gpu, const Tables& tables, const Batch& batch, int64_t spare_bytes);
+  GpuGroupedLookups(const Gpu& gpu, const Tables& tables, const Batch& batch, int64_t spare_bytes,
+                    const StepStart& start);
 
   void* spare;
+  Step* step;
 };
 
 struct HostGroupedLookups : GroupedLookups {

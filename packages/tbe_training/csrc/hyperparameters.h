@@ -1,8 +1,6 @@
 // What a step needs to know that can change between replays of a CUDA graph, and so is in a tensor.
 #pragma once
 
-#include <cmath>
-
 #include "oprack/basics.h"
 
 namespace oprack {
@@ -15,47 +13,27 @@ struct Hyperparameters {
   float one_less_beta1, one_less_beta2;  // A float near 1 would lose most of their digits.
   float momentum, eta, max_norm;
   float clips, max_gradient;
-  // A forward fills these in.
-  float first_correction, second_correction;  // 1 / (1 - beta^t)
-  float dithers;
-  float noise_low, noise_high;  // 16 random bits each.
+  float skips_non_finite;  // Off where the result is a gradient, whose owner must see an overflow.
+  float loss_scale;        // A GradScaler's, which the gradient is divided by.
+  float overflowed;        // The scaled gradient did, so the whole step is skipped.
 
-  OPRACK_HOST_DEVICE uint32_t noise() const {
-    return static_cast<uint32_t>(noise_high) << 16 | static_cast<uint32_t>(noise_low);
-  }
-  // Keeps NaN, as torch.clamp does.
+  // What is not finite becomes NaN, so that clipping hides no overflow.
   OPRACK_HOST_DEVICE float clipped(float gradient) const {
     const float capped = gradient > max_gradient ? max_gradient : gradient;
-    return capped < -max_gradient ? -max_gradient : capped;
+    return (capped < -max_gradient ? -max_gradient : capped) + 0 * gradient;
   }
 };
 
 inline constexpr int kHyperparameters = sizeof(Hyperparameters) / sizeof(float);
 
-// A backward uses the values of its forward, which takes a snapshot and advances the counters.
-struct StepStart {
-  const float* values;
-  float* snapshot;
-  int count;           // kHyperparameters if there is a counter.
-  int64_t* step;       // Or null.
-  uint64_t* rounding;  // The state of a SplitMix64 generator, or null.
+// A backward uses the values that its forward found.
+struct Snapshot {
+  const float* from;
+  float* to;
+  int count;  // At most kWarp.
 
-  OPRACK_HOST_DEVICE void run() const {
-    for (int i = 0; i < count; ++i) snapshot[i] = values[i];
-    Hyperparameters& h = *reinterpret_cast<Hyperparameters*>(snapshot);
-    if (step) {
-      const float t = ++*step;
-      h.first_correction = -1 / expm1f(t * log1pf(-h.one_less_beta1));
-      h.second_correction = -1 / expm1f(t * log1pf(-h.one_less_beta2));
-    }
-    if (rounding) {
-      uint64_t bits = *rounding += 0x9e3779b97f4a7c15;
-      bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-      bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-      h.dithers = 1;
-      h.noise_low = bits >> 32 & 0xffff;
-      h.noise_high = bits >> 48;
-    }
+  OPRACK_HOST_DEVICE void take(int i) const {
+    if (i < count) to[i] = from[i];
   }
 };
 

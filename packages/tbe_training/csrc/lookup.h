@@ -12,7 +12,7 @@ struct Lookup {
   Batch batch;
   char* output;
   DType output_dtype;
-  StepStart start;  // Run here, since that saves a launch.
+  Snapshot snapshot;  // Taken here, since that saves a launch.
   ErrorSink bad_id, bad_offsets;
   int64_t* bad_count;  // Null if findings are not counted.
 
@@ -26,9 +26,10 @@ struct Lookup {
     bad_offsets.report(bag, batch.offsets[bag], batch.offsets[bag + 1]);
     count_finding();
   }
-  OPRACK_HOST_DEVICE void audit_id(int64_t position, int64_t rows) const {
-    if (in_range(batch.indices[position], rows)) return;
-    bad_id.report(position, batch.indices[position], rows);
+  OPRACK_HOST_DEVICE void audit_id(int64_t position, uint32_t feature) const {
+    const int64_t id = batch.indices[position], rows = tables.features[feature].rows;
+    if (!is_bad_id(id, rows)) return;
+    bad_id.report(position, id, rows, tables.label_of(feature));
     count_finding();
   }
 
@@ -46,12 +47,12 @@ struct Lookup {
 // How many row loads a thread keeps in flight. Unused ones cost registers, and so threads; only
 // few, long bags need the depth.
 inline int plan_lookup_depth(int64_t lookups, int64_t bags, int64_t threads, int sm_count) {
+  if (lookups <= 2 * bags) return lookups <= bags ? 1 : 2;
   return lookups > 4 * bags && threads < 2048 * sm_count ? 8 : 4;
 }
 
 void lookup_cpu(const Lookup& lookup);
 void launch_pooled_lookup(const Gpu& gpu, const Lookup& lookup);
 void launch_sequence_lookup(const Gpu& gpu, const Lookup& lookup);
-void launch_step_start(const Gpu& gpu, const StepStart& start);
 
 }  // namespace oprack

@@ -14,30 +14,32 @@ constexpr int64_t kTask = 512;  // Bags or positions.
 // One feature's rows, read in the order of the ids.
 class RowReader {
  public:
-  RowReader(const Lookup& p, const Feature& feature)
+  RowReader(const Lookup& p, uint32_t feature)
       : p_(p),
-        table_(p.tables.first_row_of(feature)),
-        rows_(feature.rows),
-        bytes_(feature.width * float_bytes(p.tables.dtype)) {}
+        feature_(feature),
+        table_(p.tables.first_row_of(p.tables.features[feature])),
+        rows_(p.tables.features[feature].rows),
+        bytes_(p.tables.features[feature].width * float_bytes(p.tables.dtype)) {}
 
   // A row that will soon be read, unless the feature ends before it.
   const char* after(int64_t position) const {
     const int64_t id = p_.batch.indices[std::min(position + kFetchAhead, p_.batch.lookups - 1)];
-    return table_ + row_for(id, rows_) * bytes_;
+    return table_ + (in_range(id, rows_) ? id : 0) * bytes_;
   }
 
-  // Null if the table has no rows.
+  // Null if the table has no such row.
   const char* at(int64_t position) const {
     const IndexView& ids = p_.batch.indices;
     if (in_range(ids[position], rows_)) [[likely]] {
       return table_ + ids[position] * bytes_;
     }
-    p_.audit_id(position, rows_);
-    return rows_ > 0 ? table_ : nullptr;
+    p_.audit_id(position, feature_);
+    return nullptr;
   }
 
  private:
   const Lookup& p_;
+  uint32_t feature_;
   const char* table_;
   int64_t rows_, bytes_;
 };
@@ -46,7 +48,7 @@ void pool_bags(const Lookup& p, Range bags, float* sum) {
   for (int64_t number = bags.begin; number < bags.end; ++number) {
     const uint32_t slice = p.batch.slice_of(number);
     const Feature feature = p.tables.features[p.batch.feature_of(slice)];
-    const RowReader rows(p, feature);
+    const RowReader rows(p, p.batch.feature_of(slice));
     const Bag bag = p.batch.bag(number);
     if (bag.repaired) p.audit_offsets(number);
     // A feature's outputs lie too far apart for the hardware to follow.
@@ -73,7 +75,7 @@ void gather_rows(const Lookup& p, const Owners& owners, Range positions, float* 
   std::memset(p.output_at(positions.begin * width), 0,
               (positions.end - positions.begin) * width * float_bytes(p.output_dtype));
   owners.each(positions, [&](uint32_t bag, Range range) {
-    const RowReader rows(p, p.tables.features[p.batch.slice_of(bag)]);
+    const RowReader rows(p, p.batch.slice_of(bag));
     for (int64_t i = range.begin; i < range.end; ++i) {
       const char* row = rows.at(i);
       if (!row) continue;
@@ -106,7 +108,7 @@ void lookup_cpu(const Lookup& p) {
     in_tasks(p, p.batch.lookups,
              [&](Range positions, float* values) { gather_rows(p, owners, positions, values); });
   }
-  p.start.run();  // Last, so that a call without memory does not count.
+  for (int i = 0; i < p.snapshot.count; ++i) p.snapshot.take(i);
 }
 
 }  // namespace oprack

@@ -17,10 +17,11 @@ __device__ __forceinline__ const char* locate(const Lookup& p, int64_t position,
   if (!p.batch.owned().holds(position)) return nullptr;
   const uint32_t slice = p.batch.slice_of(p.batch.owner_of(position));
   const Feature& feature = p.tables.features[slice];
-  if (audits && !in_range(id, feature.rows)) p.audit_id(position, feature.rows);
-  if (feature.rows == 0) return nullptr;
-  return p.tables.first_row_of(feature) +
-         row_for(id, feature.rows) * feature.width * float_bytes(p.tables.dtype);
+  if (!in_range(id, feature.rows)) {
+    if (audits) p.audit_id(position, slice);
+    return nullptr;
+  }
+  return p.tables.first_row_of(feature) + id * feature.width * float_bytes(p.tables.dtype);
 }
 
 // A warp takes one span of 32 positions. Each lane finds one row, and then its groups copy them.
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kThreads)
     sequence_lookup_kernel(const __grid_constant__ Lookup p, RowLanes group) {
   __shared__ const char* addresses[kThreads];
   enter_kernel();
-  if (global_thread() == 0) p.start.run();
+  if (blockIdx.x == 0) p.snapshot.take(threadIdx.x);
   for (int64_t bag = global_thread(); bag < p.batch.bags; bag += int64_t{gridDim.x} * kThreads) {
     p.audit_offsets(bag);
   }
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
 void launch_sequence_lookup(const Gpu& gpu, const Lookup& p) {
   dispatch_vector<float>(p.tables.width_divisor % 4 == 0, [&]<int kWidth>() {
     const RowLanes group(p.tables.max_width / kWidth, kDepth);
-    // Without ids, there are still offsets to check and a step to start.
+    // Without ids, there are still offsets to check and a snapshot to take.
     const int64_t threads = std::max<int64_t>({1, p.batch.lookups, p.batch.bags / 8});
     launch(gpu, sequence_lookup_kernel<kWidth>, ceil_div(threads, kThreads) * group.spans, kThreads,
            p, group);

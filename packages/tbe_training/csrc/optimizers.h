@@ -6,7 +6,7 @@
 
 #include <stdexcept>
 
-#include "hyperparameters.h"
+#include "step.h"
 
 namespace oprack {
 
@@ -54,7 +54,7 @@ OPRACK_HOST_DEVICE float norm(Row& row, const Value& value) {
 
 struct Sgd : Policy<State::kNone> {
   template <typename Row>
-  OPRACK_HOST_DEVICE static float step(const Hyperparameters& h, Row& row, float) {
+  OPRACK_HOST_DEVICE static float step(const Step& h, Row& row, float) {
     row.update([&](Element& e) { e.weight -= h.learning_rate * e.gradient; });
     return 0;
   }
@@ -62,7 +62,7 @@ struct Sgd : Policy<State::kNone> {
 
 struct Adagrad : Policy<State::kPerElement> {
   template <typename Row>
-  OPRACK_HOST_DEVICE static float step(const Hyperparameters& h, Row& row, float) {
+  OPRACK_HOST_DEVICE static float step(const Step& h, Row& row, float) {
     row.update([&](Element& e) {
       e.first += square(e.gradient);
       e.weight -= h.learning_rate * quotient(e.gradient, root(e.first) + h.eps);
@@ -73,7 +73,7 @@ struct Adagrad : Policy<State::kPerElement> {
 
 struct RowwiseAdagrad : Policy<State::kPerRow> {
   template <typename Row>
-  OPRACK_HOST_DEVICE static float step(const Hyperparameters& h, Row& row, float state) {
+  OPRACK_HOST_DEVICE static float step(const Step& h, Row& row, float state) {
     const auto gradient = [&](const Element& e) { return e.gradient + h.l2 * e.weight; };
     state += row.mean([&](const Element& e) { return square(gradient(e)); });
     const float rate = quotient(h.learning_rate, root(state) + h.eps);
@@ -93,7 +93,7 @@ struct RowwiseAdagrad : Policy<State::kPerRow> {
 template <State kSecondMoment, bool kLamb>
 struct Adam : Policy<State::kPerElement, kSecondMoment> {
   template <typename Row>
-  OPRACK_HOST_DEVICE static float step(const Hyperparameters& h, Row& row, float state) {
+  OPRACK_HOST_DEVICE static float step(const Step& h, Row& row, float state) {
     const auto blend = [](float old, float fresh, float share) {
       return (1 - share) * old + share * fresh;
     };
@@ -114,7 +114,7 @@ struct Adam : Policy<State::kPerElement, kSecondMoment> {
     if constexpr (kLamb) {
       const float weights = norm(row, [](const Element& e) { return e.weight; });
       const float directions = norm(row, [&](Element e) { return advance(e); });
-      rate *= directions == 0 ? 0 : quotient(weights, directions);
+      rate *= weights == 0 || directions == 0 ? 1 : quotient(weights, directions);
     }
     row.update([&](Element& e) { e.weight -= rate * advance(e); });
     return state;
@@ -123,10 +123,12 @@ struct Adam : Policy<State::kPerElement, kSecondMoment> {
 
 struct Lars : Policy<State::kPerElement> {
   template <typename Row>
-  OPRACK_HOST_DEVICE static float step(const Hyperparameters& h, Row& row, float) {
+  OPRACK_HOST_DEVICE static float step(const Step& h, Row& row, float) {
     const float weights = norm(row, [](const Element& e) { return e.weight; });
-    const float bound = norm(row, [](const Element& e) { return e.gradient; }) + h.l2 * weights;
-    const float rate = bound == 0 ? 0 : h.learning_rate * h.eta * quotient(weights, bound);
+    const float gradients = norm(row, [](const Element& e) { return e.gradient; });
+    const float trust =
+        weights == 0 || gradients == 0 ? 1 : h.eta * quotient(weights, gradients + h.l2 * weights);
+    const float rate = h.learning_rate * trust;
     row.update([&](Element& e) {
       e.first = h.momentum * e.first + rate * (e.gradient + h.l2 * e.weight);
       e.weight -= e.first;

@@ -15,8 +15,7 @@ Tensor pinned_empty(const Tensor& like, int64_t count) {
   call.run([&] { call.check(false, "MANAGED tables need a GPU"); },
            [&](const auto& gpu) {
              void* memory = allocate_pinned(gpu, count * bytes_each);
-             call.check(memory, "out of memory on the host: tried to pin ", count * bytes_each,
-                        " bytes");
+             call.check(memory, kNoHostMemory, " Tried to pin ", count * bytes_each, " bytes");
              result = torch::stable::from_blob(memory, {count}, {1}, like.device(),
                                                like.scalar_type(), &free_pinned);
            });

@@ -21,8 +21,8 @@ struct SampleGradient : Backward {
   OPRACK_HOST_DEVICE Product product_of(uint32_t bag, int64_t position) const {
     const Source source = source_of(bag, position);
     const Feature& feature = tables.features[source.feature];
-    if (feature.rows == 0 || (wanted.data && wanted[source.feature] == 0)) return {};
-    const int64_t row = row_for(batch.indices[position], feature.rows);
+    const int64_t row = batch.indices[position];
+    if (!in_range(row, feature.rows) || (wanted.data && wanted[source.feature] == 0)) return {};
     return {tables.first_row_of(feature) + row * feature.width * float_bytes(tables.dtype),
             source.gradient, static_cast<int>(feature.width), source.scale};
   }

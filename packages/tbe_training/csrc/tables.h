@@ -1,7 +1,7 @@
 // Where the tables, and arrays shaped like them, lie in memory.
 #pragma once
 
-#include "oprack/basics.h"
+#include "oprack/errors.h"
 
 namespace oprack {
 
@@ -43,13 +43,21 @@ struct Tables {
   int64_t width_divisor;  // Divides every width; 1 if the weights are misaligned.
   // The most rows in a table, or -1 unless the features of each table are adjacent.
   int64_t max_rows;
+  const char* labels = nullptr;  // Per feature, the name of its table in a message; or null.
 
+  OPRACK_HOST_DEVICE const char* label_of(uint32_t feature) const {
+    return labels ? labels + int64_t{feature} * kLabelBytes : nullptr;
+  }
   OPRACK_HOST_DEVICE char* first_row_of(const Feature& feature) const {
     return weights.at(feature.first_weight, dtype);
   }
 };
 
-// A bad id reads and trains row 0. A table without rows skips its ids.
-OPRACK_HOST_DEVICE int64_t row_for(int64_t id, int64_t rows) { return in_range(id, rows) ? id : 0; }
+// An id outside its table reads as zeros and trains nothing. This one is not reported either.
+inline constexpr int64_t kPaddingId = -1;
+
+OPRACK_HOST_DEVICE bool is_bad_id(int64_t id, int64_t rows) {
+  return !in_range(id, rows) && id != kPaddingId;
+}
 
 }  // namespace oprack

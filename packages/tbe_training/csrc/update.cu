@@ -9,7 +9,7 @@ namespace {
 template <int kWidth, typename Optimizer, typename Gradient>
 struct StreamedRow {
   const Update& p;
-  const Hyperparameters& h;
+  const Step& h;
   const Target target;
   const int width;
   const Gradient& gradient;
@@ -50,10 +50,25 @@ struct StreamedRow {
   }
 };
 
+// What must be finite: a policy with row state sums the gradient's squares.
+template <typename Optimizer, int kWidth>
+__device__ __forceinline__ float checked_sum(Floats<kWidth> gradient) {
+#pragma unroll
+  for (int i = 0; i < kWidth && Optimizer::kHasRowState; ++i) gradient[i] *= gradient[i];
+  return gradient.total();
+}
+
+// Whether the row of a grouped lookup is left as it was. `total` is of this thread's columns.
+__device__ __forceinline__ bool skips_row(const UpdateWork& p, const Step& h, int64_t lookup,
+                                          float total) {
+  if (!__syncthreads_or(h.skips_non_finite && !isfinite(total))) return false;
+  if (threadIdx.x == 0) p.report_not_finite(p.grouped, lookup);
+  return true;
+}
+
 template <int kWidth, typename Optimizer, typename Gradient>
-__device__ __forceinline__ void step_row(const Update& p, const Hyperparameters& h,
-                                         const Target& target, int width,
-                                         const Gradient& gradient) {
+__device__ __forceinline__ void step_row(const Update& p, const Step& h, const Target& target,
+                                         int width, const Gradient& gradient) {
   StreamedRow<kWidth, Optimizer, Gradient> row{p, h, target, width, gradient};
   // A policy with row state sums over the block first, so all have read it before it changes.
   float* state = target.row_state<Optimizer>();
@@ -70,7 +85,7 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
   __shared__ Target targets[kMostStreamedTile];
   __shared__ RunFlags flags[kMostStreamedTile];
   enter_kernel();
-  const Hyperparameters h = *p.hyperparameters;
+  const Step h = *p.step;
   if (const int i = threadIdx.x; i < p.plan.tile) {
     flags[i] = p.prepare<kWidth, Optimizer>(int64_t{blockIdx.x} * p.plan.tile + i, p.tables.dtype,
                                             h, visits[i], targets[i]);
@@ -100,7 +115,14 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
         gradient(c).store(p.partial(blockIdx.x, !flags[begin].starts), c, DType::kFloat32);
       }
     } else if (flags[last].trains) {
-      step_row<kWidth, Optimizer>(p, h, targets[last], width, gradient);
+      float total = 0;
+      for (int c = threadIdx.x * kWidth; h.skips_non_finite && c < width;
+           c += blockDim.x * kWidth) {
+        total += checked_sum<Optimizer>(gradient(c));
+      }
+      if (!skips_row(p, h, int64_t{blockIdx.x} * p.plan.tile + last, total)) {
+        step_row<kWidth, Optimizer>(p, h, targets[last], width, gradient);
+      }
     }
     begin = last + 1;
   }
@@ -115,7 +137,7 @@ __global__ void fold_partials_kernel(const __grid_constant__ UpdateWork p) {
   enter_kernel();
   const int64_t tile = int64_t{blockIdx.x + 1} * kFold;
   const int64_t row = p.grouped.row(tile * p.plan.tile - 1);
-  if (p.grouped.row((tile + kFold - 1) * p.plan.tile) != row || row == p.grouped.total_rows) return;
+  if (p.grouped.row((tile + kFold - 1) * p.plan.tile) != row || !p.grouped.trains(row)) return;
   // Columns past this row's width hold nothing, and are never used.
   for (int c = threadIdx.x * kWidth; c < p.widest(); c += blockDim.x * kWidth) {
     Floats<kWidth> parts[kFold];
@@ -137,9 +159,9 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
   const auto row_at_start_of = [&](int64_t later) { return p.grouped.row(later * p.plan.tile); };
   const int64_t row = p.grouped.row(last), row_before_tile = p.grouped.row(last - p.plan.tile);
   const int64_t next_row = row_at_start_of(tile + 1);
-  if (row == p.grouped.total_rows || row == row_before_tile || row != next_row) return;
+  if (!p.grouped.trains(row) || row == row_before_tile || row != next_row) return;
   const uint32_t bag = p.grouped.bag_of(p.grouped.tag(last));
-  const Hyperparameters h = *p.hyperparameters;
+  const Step h = *p.step;
 
   // The last tile that inherits the run. Most runs are short, so the stride starts at 1.
   int64_t reach = tile + 1;
@@ -161,6 +183,7 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
     sum.load(p.partial(tile, false), column, DType::kFloat32);
     return sum;
   };
+  float total = 0;
   for (int column = threadIdx.x * kWidth; column < feature.width; column += blockDim.x * kWidth) {
     Floats<kWidth> sum = gradient(column);
     for (int64_t next = tile + 1; next <= reach;) {
@@ -174,7 +197,9 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
       for (int i = 0; i < kDepth; ++i) sum.add(parts[i]);
     }
     sum.store(p.partial(tile, false), column, DType::kFloat32);
+    total += checked_sum<Optimizer>(sum);
   }
+  if (skips_row(p, h, last, total)) return;
   step_row<kWidth, Optimizer>(p, h, p.target_of<Optimizer>(feature, row, p.tables.dtype, h),
                               feature.width, gradient);
 }
@@ -185,7 +210,8 @@ void launch_sweep(const Gpu& gpu, const Update& update, const GpuGroupedLookups&
                   const Sweep& sweep) {
   const UpdatePlan plan = sweep.plan;
   const int64_t tiles = sweep.tiles, width = sweep.widths.end - 1;
-  const UpdateWork p{update, grouped, sweep.widths, plan, static_cast<float*>(grouped.spare)};
+  const UpdateWork p{update,      grouped, sweep.widths, plan, static_cast<float*>(grouped.spare),
+                     grouped.step};
   if (plan.slots > 0) launch_held_tiles(gpu, p, tiles);
   dispatch_optimizer(p.optimizer, [&]<typename Optimizer>() {
     dispatch_vector<float>(p.vectorizable(), [&]<int kWidth>() {

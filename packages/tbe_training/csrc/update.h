@@ -27,6 +27,15 @@ struct alignas(16) Target {
 struct Update : Backward {
   int optimizer;
   Store first, second;
+  ErrorSink not_finite;
+
+  // Says that the row of a grouped lookup was left as it was.
+  OPRACK_HOST_DEVICE void report_not_finite(const GroupedLookups& grouped, int64_t i) const {
+    if (hyperparameters->overflowed) return;
+    const uint32_t feature = batch.feature_of(batch.slice_of(grouped.bag_of(grouped.tag(i))));
+    not_finite.report(grouped.row(i) - tables.features[feature].first_row, 0, 0,
+                      tables.label_of(feature));
+  }
 
   bool vectorizable() const {
     return tables.width_divisor % 4 == 0 && first.aligned() && second.aligned();
@@ -34,7 +43,7 @@ struct Update : Backward {
 
   template <typename Optimizer>
   OPRACK_HOST_DEVICE Target target_of(const Feature& feature, int64_t row, DType dtype,
-                                      const Hyperparameters& h) const {
+                                      const Step& h) const {
     const int64_t at = feature.first_weight + (row - feature.first_row) * feature.width;
     const auto locate = [&](const Store& store, State kind) {
       return kind == State::kNone     ? nullptr
@@ -43,7 +52,7 @@ struct Update : Backward {
     };
     return {tables.weights.at(at, dtype), locate(first, Optimizer::kFirst),
             locate(second, Optimizer::kSecond),
-            dtype == DType::kFloat32 ? 0 : row_noise(h.noise(), row),
+            dtype == DType::kFloat32 ? 0 : row_noise(h.noise, row),
             quotient(1, static_cast<int>(feature.width))};
   }
 };
@@ -110,7 +119,7 @@ struct UpdateSchedule {
   }
 };
 
-void update_cpu(const Update& update, const GroupedLookups& grouped);
+void update_cpu(const Update& update, const GroupedLookups& grouped, const Step& step);
 void launch_sweep(const Gpu& gpu, const Update& update, const GpuGroupedLookups& grouped,
                   const Sweep& sweep);
 

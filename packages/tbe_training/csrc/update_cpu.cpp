@@ -13,6 +13,7 @@ struct HostRow {
   int64_t width;
   const float* gradient;
   float *weights, *first, *second;
+  bool finite = true;
 
   Element at(int64_t c) const {
     return {gradient[c], weights[c], Optimizer::kHasFirst ? first[c] : 0,
@@ -23,11 +24,14 @@ struct HostRow {
     return sum_row(width, [&](int64_t c) { return term(at(c)); });
   }
   template <typename Term>
-  float mean(const Term& term) const {
-    return sum(term) / width;
+  float mean(const Term& term) {
+    const float total = sum(term);  // Of the gradient's squares, which makes this check free.
+    finite = std::isfinite(total);
+    return total / width;
   }
   template <typename Change>
   void update(const Change& change) {
+    if (!finite) return;
 #pragma GCC ivdep
     for (int64_t c = 0; c < width; ++c) {
       Element e = at(c);
@@ -42,7 +46,7 @@ struct HostRow {
 // These three are kept out of line, or they would be compiled again for every optimizer.
 
 [[gnu::noinline]] void add_gradients(float* sum, std::span<const Addend> addends, DType dtype,
-                                     int64_t width, const Hyperparameters& h) {
+                                     int64_t width, const Step& h) {
   if (h.clips) {
     vectorized(
         [&] { add_rows(sum, addends, dtype, width, [h](float g) { return h.clipped(g); }); });
@@ -85,7 +89,8 @@ struct Worklist {
   int stretch_count;
 
   template <typename Optimizer>
-  void fill(const Update& p, const GroupedLookups grouped, int64_t first, int count) {
+  void fill(const Update& p, const Step& h, const GroupedLookups grouped, int64_t first,
+            int count) {
     const bool plain = p.batch.pooling == Pooling::kSum && !p.batch.slices && !grouped.bags;
     const int64_t stride = p.grad_stride * float_bytes(p.grad_dtype);
     // The lookups of one feature stay together, so most need no search for theirs.
@@ -96,10 +101,11 @@ struct Worklist {
     for (int i = 0; i < count; ++i) {
       const uint32_t tag = grouped.tag(first + i);
       if (known_bags.holds(tag)) {
-        addends[i] = {known.gradient + (tag - known_bags.begin) * stride, p.grad, 1};
-      } else if (row != grouped.total_rows) {
+        addends[i] = {known.gradient + (tag - known_bags.begin) * stride, p.grad, h.inverse_scale};
+      } else if (grouped.trains(row)) {
         known = p.source_of(grouped.bag_of(tag), tag);
-        addends[i] = {known.gradient, p.grad, known.scale * p.batch.sample_weight(tag)};
+        addends[i] = {known.gradient, p.grad,
+                      known.scale * p.batch.sample_weight(tag) * h.inverse_scale};
         if (plain) {
           known_bags = {p.batch.first_bag(known.feature), p.batch.first_bag(known.feature + 1)};
           known.gradient -= (tag - known_bags.begin) * stride;
@@ -112,10 +118,10 @@ struct Worklist {
       const int64_t next_row = grouped.row(first + i + 1);
       if (next_row == row && i + 1 < count) continue;
       Stretch& stretch = stretches[stretch_count++] = {i + 1, next_row != row};
-      if (row != grouped.total_rows) {
+      if (grouped.trains(row)) {
         const Feature& feature = p.tables.features[known.feature];
         stretch.width = feature.width;
-        stretch.target = p.target_of<Optimizer>(feature, row, p.tables.dtype, *p.hyperparameters);
+        stretch.target = p.target_of<Optimizer>(feature, row, p.tables.dtype, h);
       }
       row = next_row;
     }
@@ -126,8 +132,8 @@ struct Worklist {
 template <typename Optimizer>
 class RowUpdater {
  public:
-  RowUpdater(const Update& p, float* zeros, float* widened)
-      : p_(p), h_(*p.hyperparameters), sum_(zeros), widened_(widened) {}
+  RowUpdater(const Update& p, const Step& h, float* zeros, float* widened)
+      : p_(p), h_(h), sum_(zeros), widened_(widened) {}
 
   void run(const GroupedLookups& grouped, Range range) {
     constexpr int kRowsAhead = 12;
@@ -136,7 +142,7 @@ class RowUpdater {
     while (range.end < grouped.count && !grouped.starts_row(range.end)) ++range.end;
     Worklist list;
     for (int64_t first = range.begin; first < range.end; first += Worklist::kSize) {
-      list.fill<Optimizer>(p_, grouped, first,
+      list.fill<Optimizer>(p_, h_, grouped, first,
                            std::min<int64_t>(Worklist::kSize, range.end - first));
       for (int i = -kRowsAhead, begin = 0; i < list.stretch_count; ++i) {
         if (i + kRowsAhead < list.stretch_count) fetch(list.stretches[i + kRowsAhead]);
@@ -146,7 +152,7 @@ class RowUpdater {
                       stretch.width, h_);
         begin = stretch.end;
         if (!stretch.ends_run || stretch.width == 0) continue;
-        step(stretch.target, stretch.width);
+        if (!step(stretch.target, stretch.width)) p_.report_not_finite(grouped, first + begin - 1);
         std::fill_n(sum_, stretch.width, 0.0f);
       }
     }
@@ -161,34 +167,43 @@ class RowUpdater {
     if (target.second) fetch_row(target.second, Optimizer::kHasSecond ? state_bytes : 1);
   }
 
-  void step(const Target& target, int64_t width) {
-    const Hyperparameters h = h_;
+  // Returns false, and changes nothing, if the gradient is not finite.
+  bool step(const Target& target, int64_t width) {
+    const Step h = h_;
     const DType dtype = p_.tables.dtype;
     const bool in_place = dtype == DType::kFloat32;
     if (!in_place) widen(widened_, target, dtype, width);
     HostRow<Optimizer> row{
         width, sum_, in_place ? reinterpret_cast<float*>(target.weights) : widened_,
         reinterpret_cast<float*>(target.first), reinterpret_cast<float*>(target.second)};
+    if (!Optimizer::kHasRowState && h.skips_non_finite) {
+      row.finite = std::isfinite(row.sum([](const Element& e) { return e.gradient; }));
+    }
     float unused = 0;
     float& state = Optimizer::kHasRowState ? *target.row_state<Optimizer>() : unused;
-    state = Optimizer::step(h, row, state);
+    const float stepped = Optimizer::step(h, row, state);
+    if (!row.finite) return false;
+    state = stepped;
     if (!in_place) round_back(widened_, target, dtype, width, h.dithers);
+    return true;
   }
 
   const Update p_;
-  const Hyperparameters h_;
+  const Step h_;
   float *sum_, *widened_;
 };
 
 }  // namespace
 
-void update_cpu(const Update& p, const GroupedLookups& grouped) {
+void update_cpu(const Update& p, const GroupedLookups& grouped, const Step& step) {
+  if (step.overflowed) return;
   const int64_t size = clamp(grouped.count / 64, 2 * kFetchAhead, kTask);
   const int64_t width = round_up(p.tables.max_width, 16);  // Whole cache lines.
   dispatch_optimizer(p.optimizer, [&]<typename Optimizer>() {
     parallel_with_scratch<float>(
         grouped.count, size, width, 2 * width, [&](Range range, float* rows) {
-          vectorized([&] { RowUpdater<Optimizer>(p, rows, rows + width).run(grouped, range); });
+          vectorized(
+              [&] { RowUpdater<Optimizer>(p, step, rows, rows + width).run(grouped, range); });
         });
   });
 }

@@ -20,10 +20,10 @@ struct Lane {
 // to step has no columns.
 template <int kWidth, int kSlots, typename Optimizer>
 struct HeldRow {
-  const Hyperparameters& h;
+  const Step& h;
   const Lane<kWidth, kSlots>& lane;
   const Target& target;
-  const int last_column;
+  int last_column;
   const Floats<kWidth> (&gradient)[kSlots];
   Columns<kWidth, Optimizer> (&columns)[kSlots];
 
@@ -38,8 +38,20 @@ struct HeldRow {
     return sum_groups(total, lane.lanes);
   }
   template <typename Term>
-  __device__ __forceinline__ float mean(const Term& term) const {
-    return sum(term) * target.inverse_width;
+  __device__ __forceinline__ float mean(const Term& term) {
+    const float total = sum(term);  // Of the gradient's squares, which makes this check free.
+    if (!isfinite(total)) last_column = -1;
+    return total * target.inverse_width;
+  }
+  // For policies that take no mean.
+  __device__ __forceinline__ void check_gradient() {
+    float total = gradient[0].total();
+#pragma unroll
+    for (int s = 1; s < kSlots; ++s) total += gradient[s].total();
+    if (!__any_sync(~0u, !isfinite(total))) [[likely]]
+      return;
+    total = sum_groups(lane.first <= last_column ? total : 0, lane.lanes);
+    if (!isfinite(total) && h.skips_non_finite) last_column = -1;
   }
   template <typename Change>
   __device__ __forceinline__ void update(const Change& change) {
@@ -66,23 +78,32 @@ struct LoadedRow {
     if constexpr (Optimizer::kHasRowState) state = *global(target.row_state<Optimizer>());
   }
 
-  __device__ __forceinline__ void step(const Hyperparameters& h, const Lane<kWidth, kSlots>& lane,
+  // Returns false if there was no row, or its gradient was not finite.
+  __device__ __forceinline__ bool step(const Step& h, const Lane<kWidth, kSlots>& lane,
                                        const Target target, int last_column,
                                        const Floats<kWidth> (&gradient)[kSlots]) {
 #pragma unroll
     for (int s = 0; s < kSlots; ++s) columns[s].weights.unpack(lane.dtype);
     HeldRow<kWidth, kSlots, Optimizer> row{h, lane, target, last_column, gradient, columns};
+    if constexpr (!Optimizer::kHasRowState) row.check_gradient();
     state = Optimizer::step(h, row, state);
-    if (Optimizer::kHasRowState && lane.first == 0 && last_column >= 0) {
+    if (Optimizer::kHasRowState && lane.first == 0 && row.last_column >= 0) {
       *global(target.row_state<Optimizer>()) = state;
     }
+    return row.last_column >= 0;
   }
+};
+
+// Side by side, so that one register addresses both.
+struct Prepared {
+  Visit visit;
+  Target target;
 };
 
 // A bit for each lookup of a group's chunk.
 struct ChunkFlags {
   uint32_t ends;    // Its run ends here,
-  uint32_t steps;   // and the row is then stepped,
+  uint32_t steps;   // and the row is then to be stepped,
   uint32_t leaves;  // or the sum is left for the chunk where the run started.
   bool inherits;
 };
@@ -96,8 +117,7 @@ __global__ void __launch_bounds__(kUpdateThreads, kBlocks<kWidth == 1 ? 2 : kSlo
     held_tiles_kernel(const __grid_constant__ UpdateWork p) {
   constexpr int kDepth = kWidth == 1 ? 2 : 4 / kSlots;  // Lookups whose loads are in flight.
   using Row = LoadedRow<kWidth, kSlots, Optimizer>;
-  __shared__ Visit visits[kMostTile];
-  __shared__ Target targets[kMostTile];
+  __shared__ Prepared prepared[kMostTile];
   __shared__ Bits<kWidth * sizeof(float)> inherited_sums[kSlots][kUpdateThreads];
   __shared__ bool passes_through[kUpdateThreads];
   const int lanes = p.plan.lanes, chunk = p.plan.chunk;
@@ -109,7 +129,7 @@ __global__ void __launch_bounds__(kUpdateThreads, kBlocks<kWidth == 1 ? 2 : kSlo
   for (int s = 0; s < kSlots; ++s) lane.noises[s] = Noises<kWidth>::from(lane.column(s));
   const int begin = (threadIdx.x >> (__ffs(lanes) - 1)) * chunk;
   enter_kernel();
-  const Hyperparameters h = *p.hyperparameters;
+  const Step h = *p.step;
 
   // Each warp prepares the lookups of its own groups.
   const int share = p.plan.tile / (kUpdateThreads / kWarp),
@@ -122,7 +142,7 @@ __global__ void __launch_bounds__(kUpdateThreads, kBlocks<kWidth == 1 ? 2 : kSlo
     RunFlags run{};
     if (at < warp_begin + share) {
       run = p.prepare<kWidth, Optimizer>(int64_t{blockIdx.x} * p.plan.tile + at, dtype, h,
-                                         visits[at], targets[at]);
+                                         prepared[at].visit, prepared[at].target);
     }
     const uint32_t trains = __ballot_sync(~0u, run.trains), ends = __ballot_sync(~0u, run.ends);
     const uint32_t starts = __ballot_sync(~0u, run.starts), shift = begin - warp_begin - done;
@@ -147,38 +167,41 @@ __global__ void __launch_bounds__(kUpdateThreads, kBlocks<kWidth == 1 ? 2 : kSlo
     for (int s = 0; s < kSlots; ++s) sum[s] = {};
   };
   // Lanes past a row's width read its last vector, and their sums go unused.
+  const Prepared* next = prepared + begin;
   uint32_t any_ends = __reduce_or_sync(~0u, flags.ends);
 #pragma unroll 1
-  for (int done = idle ? chunk : 0; done < chunk; done += kDepth, any_ends >>= kDepth) {
-    const Visit* visit = visits + begin + done;
-    const Target* target = targets + begin + done;
+  for (int done = idle ? chunk : 0; done < chunk;
+       done += kDepth, next += kDepth, any_ends >>= kDepth) {
     const uint32_t steps = flags.steps >> done;
     Row rows[kDepth];
     if (any_ends % (1 << kDepth)) {
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        if (steps & 1 << i) rows[i].load(lane, target[i], visit[i].last_column);
+        if (steps & 1 << i) rows[i].load(lane, next[i].target, next[i].visit.last_column);
       }
     }
     Floats<kWidth> gradients[kDepth * kSlots];
     load_gradients(gradients, p.grad_dtype, h, [&](int i) {
-      const Visit its = visit[i / kSlots];
+      const Visit its = next[i / kSlots].visit;
       return RowColumn{its.gradient, min(lane.column(i % kSlots), its.last_column)};
     });
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
 #pragma unroll
-      for (int s = 0; s < kSlots; ++s) sum[s].add(gradients[i * kSlots + s], visit[i].scale);
+      for (int s = 0; s < kSlots; ++s) sum[s].add(gradients[i * kSlots + s], next[i].visit.scale);
       if (!(any_ends & 1 << i)) continue;
       if (flags.leaves >> done & 1 << i) leave_sum();
-      rows[i].step(h, lane, target[i], steps & 1 << i ? visit[i].last_column : -1, sum);
+      if (rows[i].step(h, lane, next[i].target, steps & 1 << i ? next[i].visit.last_column : -1,
+                       sum)) {
+        flags.steps ^= 1u << done << i;  // What stays set was not finite.
+      }
       if (flags.ends >> done & 1 << i) clear_sum();
     }
   }
   if (passes_through[threadIdx.x]) leave_sum();
-  const int last = begin + chunk - 1, last_column = visits[last].last_column;
+  const int last = begin + chunk - 1, last_column = prepared[last].visit.last_column;
   Row row;
-  if (starts_long_run) row.load(lane, targets[last], last_column);
+  if (starts_long_run) row.load(lane, prepared[last].target, last_column);
   __syncthreads();
 
   // Adds the inherited parts from this thread's on; says whether the run ends in this tile.
@@ -199,11 +222,18 @@ __global__ void __launch_bounds__(kUpdateThreads, kBlocks<kWidth == 1 ? 2 : kSlo
   };
   const bool whole = starts_long_run && add_rest_of_run(threadIdx.x + lanes);
   if (starts_long_run && !whole) leave_partial(false, last_column);
-  if (__any_sync(~0u, whole)) row.step(h, lane, targets[last], whole ? last_column : -1, sum);
+  if (__any_sync(~0u, whole)) {
+    const bool stepped = row.step(h, lane, prepared[last].target, whole ? last_column : -1, sum);
+    if (whole && !stepped) flags.steps |= 1u << (chunk - 1);
+  }
   if (begin == 0 && flags.inherits) {
     clear_sum();
     add_rest_of_run(threadIdx.x);
-    leave_partial(true, visits[0].last_column);
+    leave_partial(true, prepared[0].visit.last_column);
+  }
+  if (flags.steps && lane.first == 0) {
+    p.report_not_finite(p.grouped,
+                        int64_t{blockIdx.x} * p.plan.tile + begin + __ffs(flags.steps) - 1);
   }
 }
 

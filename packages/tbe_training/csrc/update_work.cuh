@@ -30,6 +30,7 @@ struct UpdateWork : Update {
   Range widths;
   UpdatePlan plan;
   float* partials;
+  const Step* step;
 
   __device__ __forceinline__ int widest() const { return widths.end - 1; }
 
@@ -40,8 +41,8 @@ struct UpdateWork : Update {
   }
 
   template <int kWidth, typename Optimizer>
-  __device__ __forceinline__ RunFlags prepare(int64_t i, DType dtype, const Hyperparameters& h,
-                                              Visit& visit, Target& target) const {
+  __device__ __forceinline__ RunFlags prepare(int64_t i, DType dtype, const Step& h, Visit& visit,
+                                              Target& target) const {
     visit = {partial(0, false), 0, 0};  // Anything that can be read.
     if (i >= grouped.count) return {false, true, true};
     const bool first = i == 0, last = i + 1 == grouped.count;
@@ -50,11 +51,11 @@ struct UpdateWork : Update {
     const int64_t row = entry[0] >> grouped.tag_bits,
                   after = entry[last ? 0 : 1] >> grouped.tag_bits;
     const uint32_t tag = grouped.tag(i);
-    if (row == grouped.total_rows) return {false, true, true};
+    if (!grouped.trains(row)) return {false, true, true};
     const Source source = source_of(grouped.bag_of(tag), tag);
     const Feature& feature = tables.features[source.feature];
     if (!widths.holds(feature.width)) return {false, true, true};
-    visit = {source.gradient, source.scale * batch.sample_weight(tag),
+    visit = {source.gradient, source.scale * batch.sample_weight(tag) * h.inverse_scale,
              static_cast<int>(feature.width) - kWidth};
     target = target_of<Optimizer>(feature, row, dtype, h);
     return {true, first || before != row, last || after != row};
@@ -64,7 +65,7 @@ struct UpdateWork : Update {
 // Loads `gradients[i]` from `address(i)`, a row and a column, and readies them to be summed.
 template <int kWidth, int kCount, typename Address>
 __device__ __forceinline__ void load_gradients(Floats<kWidth> (&gradients)[kCount], DType dtype,
-                                               const Hyperparameters& h, const Address& address) {
+                                               const Step& h, const Address& address) {
   const auto load_all = [&](DType known) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -116,7 +117,7 @@ struct Columns {
   }
 
   template <typename Change>
-  __device__ __forceinline__ void update(const Hyperparameters& h, const Target& target, int column,
+  __device__ __forceinline__ void update(const Step& h, const Target& target, int column,
                                          DType dtype, const Noises<kWidth>& noises,
                                          const Floats<kWidth>& gradient, const Change& change) {
 #pragma unroll

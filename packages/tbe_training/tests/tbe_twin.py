@@ -88,8 +88,9 @@ def assert_close(actual, expected):
     )
 
 
-def ratio(a, b):
-    return torch.where(b == 0, 0, a / b)
+def trust_ratio(ratio, a, b):
+    """`ratio`, which is made from these two norms, or 1 where either is zero."""
+    return torch.where((a == 0) | (b == 0), 1, ratio)
 
 
 def optimizer_step(o, lr, t, w, g, state):
@@ -112,14 +113,15 @@ def optimizer_step(o, lr, t, w, g, state):
         w = kept * w - lr * g / (s.sqrt() + o.eps)
         return w.renorm(2, 0, o.max_norm) if o.max_norm else w, [s]
     if kind == "LARS_SGD":
-        rate = lr * o.eta * ratio(norm(w), norm(g) + decay * norm(w))
+        rate = lr * trust_ratio(o.eta * norm(w) / (norm(g) + decay * norm(w)), norm(w), norm(g))
         m = o.momentum * state[0] + rate * (g + decay * w)
         return w - m, [m]
     m = o.beta1 * state[0] + (1 - o.beta1) * g
     squares = (g**2).mean(1, keepdim=True) if "ROWWISE" in kind else g**2
     v = o.beta2 * state[1] + (1 - o.beta2) * squares
     u = m / (1 - o.beta1**t) / ((v / (1 - o.beta2**t)).sqrt() + o.eps) + decay * w
-    return w - lr * (ratio(norm(w), norm(u)) if "LAMB" in kind else 1) * u, [m, v]
+    trust = trust_ratio(norm(w) / norm(u), norm(w), norm(u)) if "LAMB" in kind else 1
+    return w - lr * trust * u, [m, v]
 
 
 class Twin:
@@ -137,15 +139,15 @@ class Twin:
         features, pooling = self.module.feature_table_map, self.module.pooling_mode
         counts = [sum(ranks) for ranks in sizes or []] or [(len(offsets) - 1) // len(features)]
         counts *= len(features) // len(counts)
-        self.steps += 1
         self.used = [torch.zeros(len(table), dtype=torch.bool) for table in self.tables]
         parts = []
         for feature, first in enumerate(itertools.accumulate(counts[:-1], initial=0)):
             number, size = features[feature], counts[feature]
             table, bounds = self.tables[number], offsets[first:][: size + 1]
             lengths, ids = bounds.diff(), indices[bounds[0] : bounds[-1]]
-            self.used[number][ids] = True
-            rows = table[ids]
+            found = (ids >= 0) & (ids < len(table))
+            self.used[number][ids[found]] = True
+            rows = functional.pad(table, (0, 0, 0, 1))[ids.where(found, len(table))]
             if pooling == PoolingMode.NONE:
                 parts.append(rows)
                 continue
@@ -177,11 +179,13 @@ class Twin:
         return output.detach(), tables, samples
 
     def step(self, indices, offsets, grad, *others, lr=None):
+        self.steps += 1
         lr = lr or self.module.get_learning_rate()
         output, gradients, self.sample_gradient = self.gradients(indices, offsets, grad, *others)
         for table, g, states, used in zip(
             self.tables, gradients, self.states, self.used, strict=True
         ):
+            used = used & g.isfinite().all(1)
             columns = [state if state.dim() == 2 else state[:, None] for state in states]
             rows, changed = optimizer_step(
                 self.options,

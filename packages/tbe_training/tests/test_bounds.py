@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import re
 import warnings
 
 import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
-from tbe_twin import ADAM, SGD, Twin, assert_close, build, name_of
+from tbe_twin import ADAM, SGD, Twin, assert_close, batch_for, build, name_of
 
 from oprack.tbe_training import BoundsCheckMode, PoolingMode, SparseType, check_errors
 from oprack.testing import assert_same_bits, to_device
@@ -16,11 +17,16 @@ from oprack.testing import assert_same_bits, to_device
 SHAPES = [(5, 8), (3, 8)]
 POOLINGS = pytest.mark.parametrize("pooling", [PoolingMode.SUM, PoolingMode.NONE], ids=name_of)
 GOOD = ([1, 2, 4, 0, 2], [0, 1, 3, 3, 5])
+PADDED = ([1, 2, 4, -1, 2], GOOD[1])
 # What is given, what is used in its place, and the message.
 FAULTS = {
-    "large-id": (([1, 2, 4, 3, 2], GOOD[1]), GOOD, r"indices\[3\] is 3, outside \[0, 3\)"),
-    "negative-id": (([1, 2, 4, -1, 2], GOOD[1]), GOOD, r"indices\[3\] is -1"),
-    "huge-id": (([1, 2, 4, 2**32 + 1, 2], GOOD[1]), GOOD, r"indices\[3\] is 4294967297"),
+    "large-id": (
+        ([1, 2, 4, 3, 2], GOOD[1]),
+        PADDED,
+        r"indices\[3\] is 3, outside \[0, 3\), the rows of table 1",
+    ),
+    "negative-id": (([1, 2, 4, -2, 2], GOOD[1]), PADDED, r"indices\[3\] is -2"),
+    "huge-id": (([1, 2, 4, 2**32 + 1, 2], GOOD[1]), PADDED, r"indices\[3\] is 4294967297"),
     "negative-offset": ((GOOD[0], [-7, 1, 3, 3, 5]), GOOD, r"bag 0 the range \[-7, 1\)"),
     "offset-past-the-end": ((GOOD[0], [0, 1, 3, 3, 99]), GOOD, r"bag 3 the range \[3, 99\)"),
     "short-last-offset": ((GOOD[0], [0, 1, 3, 3, 4]), GOOD, r"bag 3 the range \[3, 4\)"),
@@ -73,6 +79,61 @@ def test_other_modes_repair_and_leave_the_inputs_alone(device, mode, fault, pool
     twin.assert_same_state()
     assert_same_bits(batch, tensors(given, "cpu"))
     assert module.bounds_check_warning.item() == loud
+
+
+@pytest.mark.parametrize("mode", list(BoundsCheckMode)[:4], ids=name_of)
+def test_minus_one_is_padding_that_counts_in_a_mean(device, mode):
+    module = build([(5, 8)], device, bounds_check_mode=mode, pooling_mode=PoolingMode.MEAN)
+    table = module.split_embedding_weights()[0]
+    table[0] = torch.nan
+    weights = torch.tensor([1, torch.nan, torch.inf, 2, 5], device=device, requires_grad=True)
+    before = table.clone()
+    with silence():
+        output = module(*tensors(([2, -1, -1, -1, -1], [0, 4, 5]), device), weights)
+        output.sum().backward()
+        check_errors()
+    assert_same_bits(output.detach(), torch.stack([before[2] / 4, torch.zeros_like(before[2])]))
+    assert_same_bits(table[[0, 1, 3, 4]], before[[0, 1, 3, 4]])
+    assert not weights.grad[1:].any() and module.bounds_check_warning.item() == 0
+
+
+@pytest.mark.parametrize("pooling", PoolingMode, ids=name_of)
+@pytest.mark.parametrize("features", [[0, 1, 1, 2], [1, 0, 2, 1]], ids=["adjacent", "apart"])
+@pytest.mark.parametrize(("rows", "size"), [(3, 40), (256, 40), (256, 9000), (2**11, 9000)])
+def test_ids_outside_their_tables_read_and_train_nothing(device, pooling, features, rows, size):
+    """Tables whose rows use up every value of a sort's digits leave none spare for such ids."""
+    shapes = [(rows, 8), (rows, 8), (rows // 2, 8)]
+    options = {"feature_table_map": features, "bounds_check_mode": BoundsCheckMode.IGNORE}
+    module = build(shapes, device, optimizer=ADAM, pooling_mode=pooling, **options)
+    twin = Twin(module)
+    for _ in range(2):
+        indices, offsets = batch_for(module, size, dtypes=(torch.int64, torch.int64))
+        strays = torch.tensor([-1, -1, -5, rows, rows + 1, 2 * rows, 2**40], device=device)
+        strays = strays[torch.randint(len(strays), indices.shape)]
+        indices = indices.where(torch.rand(indices.shape, device=device) < 0.6, strays)
+        weights = torch.ones(len(indices), device=device).requires_grad_(
+            pooling != PoolingMode.NONE
+        )
+        grad = torch.randint_like(module(indices, offsets), 1, 4)  # No sum is near zero.
+        output = module(indices, offsets, weights)
+        output.backward(grad)
+        assert_close(output, twin.step(indices, offsets, grad, weights))
+        twin.assert_same_state()
+        if weights.requires_grad:
+            assert_close(weights.grad, twin.sample_gradient)
+
+
+@POOLINGS
+def test_the_warning_names_the_table(device, pooling):
+    names = ["shop", "città" + "é" * 99]
+    module = build(
+        SHAPES, device, feature_table_map=[0, 0, 1], table_names=names, pooling_mode=pooling
+    )
+    for ids, label in [([0, 0, 9], r"1 \(cittàé+$"), ([0, 9, 0], r"0 \(shop\)$")]:
+        with pytest.warns(UserWarning) as caught:
+            module(*tensors((ids, [0, 1, 2, 3]), device))
+            check_errors()
+        assert re.search("the rows of table " + label, str(caught[0].message).split(" (Trig")[0])
 
 
 @POOLINGS

@@ -71,11 +71,11 @@ def test_padding_and_disordered_offsets_train_alike_on_both_devices(
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2, 2048, 2049, 10**6, 2**22, 2**22 + 1, 2**40])
+@pytest.mark.parametrize("rows", [0, 1, 2, 2047, 2048, 10**6, 2**22 - 1, 2**22, 2**40])
 def test_passes_cover_the_rows_with_none_to_spare(rows):
     plan = _native.plan_grouping(lookups=10**6, features=8, max_rows=rows, total_rows=8 * rows)
-    assert 2 ** (plan["passes"] * plan["digit_bits"]) >= rows
-    assert plan["passes"] == 1 or rows > 2 ** (11 * (plan["passes"] - 1))
+    assert 2 ** (plan["passes"] * plan["digit_bits"]) > rows  # One more for ids outside the table.
+    assert plan["passes"] == 1 or rows >= 2 ** (11 * (plan["passes"] - 1))
 
 
 def test_only_small_segments_are_placed_by_counting():
@@ -84,7 +84,7 @@ def test_only_small_segments_are_placed_by_counting():
 
     assert passes(13_312, 26) == 0
     assert passes(13_312, 1) == passes(10**6, 10**5) == 1
-    assert passes(100, 2, max_rows=-1) == 1
+    assert passes(100, 2, max_rows=-1) > 0
 
 
 @pytest.mark.parametrize("width", [4, 16, 20, 128, 132, 512, 516, 8192])
@@ -120,5 +120,5 @@ def test_one_slice_far_larger_than_the_others(device):
 
 def test_only_few_long_bags_get_deep_lookups():
     assert _native.plan_lookup_depth(lookups=10**5, bags=1000, threads=32_000) == 8
-    assert _native.plan_lookup_depth(lookups=1000, bags=1000, threads=32_000) == 4
+    assert _native.plan_lookup_depth(lookups=1000, bags=1000, threads=32_000) == 1
     assert _native.plan_lookup_depth(lookups=10**7, bags=10**5, threads=3_200_000) == 4

@@ -109,7 +109,7 @@ def test_mixed_tables_move_cast_compile_and_capture():
 
 @pytest.mark.gpu
 def test_too_large_a_table_is_an_error_that_the_gpu_survives():
-    with pytest.raises(RuntimeError, match="out of memory on the host: tried to pin"):
+    with pytest.raises(RuntimeError, match=r"the host is out of memory .* Tried to pin"):
         build([(2**40, 1024)], "managed", optimizer=EmbOptimType.EXACT_SGD)
     module = build(SHAPES, MIXED)
     Twin(module).train_both(*batch_for(module, 9))

@@ -7,7 +7,6 @@ import weakref
 import pytest
 import torch
 from tbe_twin import ADAGRAD, ADAM, PLACES, SGD, Twin, assert_close, batch_for, build, name_of
-from torch.nn.parallel import DistributedDataParallel
 
 from oprack.tbe_training import (
     EmbOptimType,
@@ -64,30 +63,6 @@ def test_frozen_tables_give_sample_gradients_and_stay(device):
     twin.assert_same_state()
 
 
-def test_the_placeholder_always_has_a_gradient(device):
-    module = build(SHAPES, device)
-    (placeholder,) = module.parameters()
-    for _ in range(2):
-        module(*batch_for(module, 9)).sum().backward()
-        assert placeholder.grad.shape == (0,)
-        assert torch.autograd.grad(module(*batch_for(module, 9)).sum(), placeholder)[0].shape == (
-            0,
-        )
-
-
-@pytest.mark.parametrize("finds_unused", [False, True])
-def test_ddp_accepts_the_placeholder(tmp_path, finds_unused):
-    module = build(SHAPES)
-    twin, store = Twin(module), f"file://{tmp_path}/store"
-    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
-    try:
-        wrapped = DistributedDataParallel(module, find_unused_parameters=finds_unused)
-        for _ in range(3):
-            twin.train_both(*batch_for(module, 9), call=wrapped)
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 def test_a_kept_loss_keeps_the_tables_only_while_it_can_train_them():
     module = build(SHAPES)
     loss, weights = module(*batch_for(module, 4)).sum(), weakref.ref(module.weights_host)
@@ -127,7 +102,7 @@ def test_output_dtype(device, output, width):
 
 
 @pytest.mark.parametrize("optimizer", [ADAGRAD, ADAM], ids=name_of)
-def test_each_backward_uses_the_learning_rate_and_step_of_its_forward(device, optimizer):
+def test_each_backward_uses_the_learning_rate_of_its_forward(device, optimizer):
     module = build(SHAPES, device, optimizer=optimizer)
     twin, steps = Twin(module), []
     for lr in (0.5, 0.02):
@@ -166,7 +141,7 @@ def test_changing_the_ids_before_backward_is_an_error(device):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_counts_as_a_step(device, mode):
+def test_evaluation_is_no_step(device, mode):
     module = build(SHAPES, device, optimizer=ADAM)
     twin, batch = Twin(module), batch_for(module, 9)
     with mode():

@@ -57,7 +57,7 @@ class TableOp(Conformance):
     differentiable = None
     index_arguments = (3, 4)
     contiguous_arguments = (0, 1, 7)
-    trusted_arguments = ("features", "layout", "widths", "optimizer")
+    trusted_arguments = ("features", "layout", "widths", "optimizer", "labels")
     compare = staticmethod(assert_close)
 
     def suits(self, case):
@@ -160,15 +160,13 @@ class TestLookup(TableOp):
 
 class TestUpdate(TableOp):
     name = "_tbe_update"
-    mutated_arguments = (0, 10, 16)
-    contiguous_arguments = (0, 1, 7, 10, 16)
+    mutated_arguments = (0, 10, 16, 18)
+    contiguous_arguments = (0, 1, 7, 10, 16, 18, 20)
 
     def own_arguments(self, made, lookups):
         tables, number = made.tables, made.module._settings.optimizer
-        snapshot = tables.hyperparameters.clone()
-        snapshot[11:13] = torch.tensor([1 / (1 - 0.9), 1 / (1 - 0.999)])  # Of Adam's first step.
         return (
-            snapshot,
+            tables.hyperparameters,
             made.grad,
             number,
             tables.state,
@@ -177,12 +175,18 @@ class TestUpdate(TableOp):
             *made.variable,
             None,
             tables.state2,
+            None,
+            tables.step,
+            None,
+            tables.labels,
         )
 
     def reference(self, *arguments):
         twin = Twin(self.made.module)
         twin.step(*arguments[3:5], arguments[8], *self.made.others)
-        return [flat(twin.tables, arguments[0].dtype), *map(flat, zip(*twin.states, strict=True))]
+        states = map(flat, zip(*twin.states, strict=True))
+        count = [] if arguments[18] is None else [torch.tensor([1])]
+        return [flat(twin.tables, arguments[0].dtype), *states, *count]
 
 
 class TestSampleGradient(TableOp):

@@ -65,13 +65,25 @@ def test_zero_gradient_on_zero_rows_stays_zero(device, optimizer):
     assert not module.split_embedding_weights()[0].any()
 
 
-def test_clipping_keeps_nan_and_caps_infinity(device):
-    module = build([(1, 4)], device, optimizer="exact_sgd", learning_rate=1, gradient_clipping=True)
+@pytest.mark.parametrize("optimizer", ["LAMB", "PARTIAL_ROWWISE_LAMB", "LARS_SGD"])
+def test_a_row_of_zeros_has_a_trust_ratio_of_one(device, optimizer):
+    module = build([(1, 4)], device, optimizer=EmbOptimType[optimizer], learning_rate=0.5, eps=1e-8)
     module.init_embedding_weights_uniform(0, 0)
-    grad = torch.tensor([[torch.nan, torch.inf, -torch.inf, 0.5]], device=device)
-    module(*torch.tensor([[0, 0], [0, 2]], device=device)).backward(grad)
-    expected = torch.tensor([[torch.nan, -2, 2, -1]])
-    torch.testing.assert_close(module.split_embedding_weights()[0].cpu(), expected, equal_nan=True)
+    module(*(torch.tensor(x, device=device) for x in ([0], [0, 1]))).sum().backward()
+    torch.testing.assert_close(module.split_embedding_weights()[0].cpu(), torch.full((1, 4), -0.5))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e39])
+def test_hyperparameters_must_be_finite(value):
+    for name in ("learning_rate", "eps", "momentum", "eta", "weight_decay"):
+        with pytest.raises(ValueError, match=f"{name} must be finite"):
+            build([(1, 4)], **{name: value})
+    module = build([(1, 4)], learning_rate=0.5)
+    with pytest.raises(ValueError, match="learning_rate must be finite"):
+        module.set_learning_rate(value)
+    with pytest.raises(ValueError, match="learning_rate must be finite"):
+        module.update_hyper_parameters({"lr": value})
+    assert module.get_learning_rate() == 0.5
 
 
 @pytest.mark.parametrize(

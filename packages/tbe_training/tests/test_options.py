@@ -152,11 +152,11 @@ def test_resetting_rows(device):
     )
     with pytest.raises(ValueError, match="pruned_indices holds 29, outside table 1"):
         module.reset_embedding_weight_momentum(
-            rows, bounds, torch.tensor([0, 2]), torch.tensor([0, 1])
+            rows, bounds, torch.tensor([0, 1]), torch.tensor([0, 1])
         )
     assert_same_bits(stored(module), expected)
 
-    module.reset_embedding_weight_momentum(rows, bounds, torch.tensor([1, 2]), torch.tensor([1, 0]))
+    module.reset_embedding_weight_momentum(rows, bounds, torch.tensor([0, 1]), torch.tensor([1, 0]))
     for table, reset in enumerate([[1, 29], [0, 6]]):
         for values in (tables[table], *states[table]):
             values[reset] = 0

@@ -71,7 +71,7 @@ def test_state_dict_format():
 def test_state_dict_format_with_moments_and_rounding():
     options = ROUNDED_ADAM | {"optimizer": EmbOptimType.PARTIAL_ROWWISE_LAMB}
     module = build(SHAPES, **options)
-    module(*batch_for(module, 2))
+    module(*batch_for(module, 2)).sum().backward()
     state = module.state_dict()
     family = {f"momentum2_{name}" for name in ("host", "dev", "uvm", "offsets", "placements")}
     assert state.keys() - build(SHAPES).state_dict().keys() == {*family, "iter", "rounding_state"}

@@ -112,6 +112,18 @@ def test_bad_arguments(arguments, message):
         module(*batch_for(module, SIZES), **arguments)
 
 
+@pytest.mark.parametrize("starts", [[0, 3], [7, 0], [2, 2]], ids=str)
+def test_blocks_of_a_shared_output_must_not_overlap(device, starts):
+    module, sizes = build([(3, 4), (3, 8)], device), [[1], [1]]
+    shared = {
+        "vbe_output": torch.zeros(16, device=device),
+        "vbe_output_offsets": torch.tensor([starts]),
+    }
+    with pytest.raises(RuntimeError, match=f"overlap at {starts[0]} and {starts[1]}"):
+        module(*batch_for(module, sizes), None, None, sizes, **shared)
+        check_errors()
+
+
 def test_it_needs_pooling():
     module = build([(3, 4)], pooling_mode=PoolingMode.NONE)
     with pytest.raises(RuntimeError, match="per_rank needs pooling_mode SUM or MEAN"):

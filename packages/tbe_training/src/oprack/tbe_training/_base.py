@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _conversion, _fakes  # noqa: F401
-from ._autograd import Batch
+from ._arguments import Batch
 from ._checkpoint import MismatchError, check_layout
 from ._layout import Layout
 from ._options import Options
@@ -102,10 +102,22 @@ class TableModule(nn.Module, abc.ABC):
 
     def _describe(self, values: dict[str, list[int]], device: torch.device) -> None:
         """Register buffers that only describe the layout."""
+        self._descriptions = values
         for name, numbers in values.items():
             narrow = name == "D_offsets" or name.endswith("_placements")
             dtype = torch.int32 if narrow else torch.int64
             self.register_buffer(name, torch.tensor(numbers, dtype=dtype, device=device))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars:
+            return
+        # A moving average of all buffers rounds these too, which would make the file unloadable.
+        for name, numbers in self._descriptions.items():
+            buffer = destination[prefix + name]
+            if type(buffer) is Tensor and not buffer.is_meta:
+                exact = torch.tensor(numbers, dtype=buffer.dtype, device="cpu")
+                destination[prefix + name] = exact.to(buffer.device, non_blocking=True)
 
     @abc.abstractmethod
     def _load(

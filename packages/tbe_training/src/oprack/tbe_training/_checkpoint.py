@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ._family import PLACES, Arrangement, Family
 from ._layout import Layout
-from .enums import EmbeddingLocation
+from ._optimizers import OPTIMIZERS
+from .enums import EmbeddingLocation, EmbOptimType
 
 _PLACE_OF = {int(location): place for place, location in PLACES.items()}
 _PLACE_OF[int(EmbeddingLocation.MANAGED_CACHING)] = "uvm"
@@ -19,7 +20,7 @@ FBGEMM_SCRATCH = [
 
 
 class MismatchError(Exception):
-    """The checkpoint is of other tables."""
+    """The checkpoint is of other tables, or of another optimizer."""
 
 
 def check_layout(state_dict: Mapping[str, Any], prefix: str, layout: Layout) -> None:
@@ -30,6 +31,38 @@ def check_layout(state_dict: Mapping[str, Any], prefix: str, layout: Layout) -> 
                 f"{prefix}{name} is {saved.tolist()} in the checkpoint but {ours} here: it was "
                 "saved from other tables"
             )
+
+
+def check_optimizer(
+    state_dict: Mapping[str, Any], prefix: str, saved: str | None, ours: EmbOptimType
+) -> None:
+    """`saved` is the optimizer's name in the metadata. FBGEMM and safetensors files have none."""
+    families: dict[int, list[Tensor]] = {
+        number: [
+            buffer
+            for place in PLACES
+            if isinstance(buffer := state_dict.get(f"{prefix}momentum{number}_{place}"), Tensor)
+            and buffer.numel()
+        ]
+        for number in (1, 2)
+    }
+    states, count = OPTIMIZERS[ours].states, sum(map(bool, families.values()))
+    if not states or not count:
+        return
+    if saved not in (None, ours.name):
+        owner = saved
+    elif count != len(states):
+        owner = f"an optimizer with {count} tensors of state"
+    elif states[-1].holds_squares and any(
+        not buffer.is_meta and buffer.min() < 0 for buffer in families[len(states)]
+    ):
+        owner = "an optimizer such as LARS_SGD, whose state can be negative"
+    else:
+        return
+    raise MismatchError(
+        f"{prefix}momentum* is the state of {owner}, but these tables use {ours.name}. To load "
+        "only the weights, drop those keys and pass strict=False."
+    )
 
 
 def read_family(

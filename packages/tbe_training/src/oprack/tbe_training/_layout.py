@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ._options import Options
 
+LABEL_BYTES = 96  # `kLabelBytes` of the kernels.
+
 
 def starts(sizes: Iterable[int]) -> list[int]:
     """Where each size starts when they lie in order without padding, and then the total."""
@@ -67,6 +69,16 @@ class Layout:
             starts(self.feature_widths)[:-1],
         )
         return torch.tensor(list(zip(*columns, strict=True)), dtype=torch.int64, device=device)
+
+    def labels(self, names: Sequence[str] | None, device: torch.device) -> Tensor:
+        """What the kernels' messages call each feature's table, as rows of padded text."""
+        texts = [f"table {table}" for table in range(len(self.shapes))]
+        for table, name in enumerate(list(names or ())[: len(texts)]):
+            texts[table] += f" ({name})"
+        limit = LABEL_BYTES - 1
+        cut = [text.encode()[:limit].decode(errors="ignore").encode() for text in texts]
+        rows = [list(cut[table].ljust(LABEL_BYTES, b"\0")) for table in self.feature_tables]
+        return torch.tensor(rows, dtype=torch.uint8, device=device)
 
     def descriptions(self) -> dict[str, list[int]]:
         """The entries of a `state_dict` that tell one layout from another, as FBGEMM has them."""

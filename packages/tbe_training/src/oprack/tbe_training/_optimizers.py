@@ -14,6 +14,10 @@ class State(NamedTuple):
     key: str
     per_row: bool = False
 
+    @property
+    def holds_squares(self) -> bool:
+        return self.key in ("sum", "exp_avg_sq")
+
 
 class Optimizer(NamedTuple):
     number: int  # In `dispatch_optimizer` of csrc/optimizers.h.
@@ -41,6 +45,16 @@ OPTIMIZERS = {
 }
 
 
+# Places in `Hyperparameters.floats`.
+MAX_GRADIENT, LOSS_SCALE, OVERFLOWED = 10, 12, 13
+_LARGEST = 3.4e38  # In fp32.
+
+
+def check_finite(name: str, value: float, options: Options) -> None:
+    if not abs(value) <= _LARGEST:
+        options.invalid(f"{name} must be finite, but is {value}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Hyperparameters:
     optimizer: EmbOptimType
@@ -65,7 +79,10 @@ class Hyperparameters:
         name, asked, applied = self.optimizer.name, self.weight_decay_mode, self._decay_kind()
         if self.max_norm and self.optimizer != EmbOptimType.EXACT_ROWWISE_ADAGRAD:
             options.refuse(f"max_norm={self.max_norm} with {name}", "EXACT_ROWWISE_ADAGRAD")
-        for option in ("max_norm", "max_gradient"):
+        check_finite("learning_rate", self.lr, options)
+        for option in ("eps", "momentum", "eta", "weight_decay"):
+            check_finite(option, getattr(self, option), options)
+        for option in ("eps", "max_norm", "max_gradient"):
             if not (value := getattr(self, option) or 0) >= 0:
                 options.invalid(f"{option} must not be negative, but is {value}")
         for option in ("beta1", "beta2") if OPTIMIZERS[self.optimizer].counts_steps else ():
@@ -95,5 +112,7 @@ class Hyperparameters:
             self.max_norm,
             float(self.max_gradient is not None),
             self.max_gradient or 0.0,
-            *[0.0] * 5,  # A forward fills these in.
+            float(self.optimizer != EmbOptimType.NONE),
+            0.0,  # A scaled backward fills these two in.
+            0.0,
         ]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import Batch
-from ._runtime import ops
+from ._arguments import Batch
+from ._runtime import ops, refuse_forward_mode
 
 
 class _PlaceBlocks(torch.autograd.Function):
@@ -35,6 +35,7 @@ class _PlaceBlocks(torch.autograd.Function):
 
 def place_blocks(buffer: Tensor, packed: Tensor, starts: Tensor, batch: Batch) -> Tensor:
     """Write the blocks of `packed` into `buffer`, at `starts[rank][feature]`, and return it."""
+    refuse_forward_mode("vbe_output of SplitTableBatchedEmbeddingBagsCodegen", buffer)
     ranks = len(batch.batch_sizes) // len(batch.widths)
     sizes = [
         batch.batch_sizes[feature * ranks + rank] * width

@@ -98,11 +98,12 @@ class TableStorage(TableModule):
                 buffer = allocate(place, wanted.count(place), dtype, device).zero_()
             else:
                 buffer = source.as_buffer(wanted.tables_in(place), place, dtype, device)
-            self._buffers.pop(name, None)
-            self._parameters.pop(name, None)
+            # Tools such as `AveragedModel` pair buffers by position, so each keeps its place.
             if isinstance(buffer, nn.Parameter):
+                self._buffers.pop(name, None)
                 self.register_parameter(name, buffer)
             else:
+                self._parameters.pop(name, None)
                 self.register_buffer(name, buffer)
 
     def _derive(self) -> None:
@@ -143,20 +144,27 @@ class TableStorage(TableModule):
         self._derive()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # `fn` would bring MANAGED tables onto the GPU, and cast the state. So only ask it what it
-        # does, and keep those buffers from it.
+        # `fn` would bring MANAGED tables onto the GPU, and cast the state, or with `.type()` even
+        # the counters. So only ask it what it does, and keep those buffers from it.
         before = self._flat("weights").new_empty(0)
         after = fn(before)
+        if not after.is_floating_point():
+            raise TypeError(f"{type(self).__name__}: tables cannot be {after.dtype}")
         moves = (after.device, after.dtype) != (before.device, before.dtype)
         casts = fn(before.float()).dtype != torch.float32
         sources = self._sources()
         hidden = {
-            name: self._buffers.pop(name)
+            name: self._buffers[name]
             for family in self._per_row
             for place in PLACES
             if (name := f"{family}_{place}") in self._buffers and (moves or casts or place == "uvm")
         }
+        if fn(before.long()).dtype != torch.int64:
+            for name, buffer in self.named_buffers(recurse=False):
+                if not buffer.is_floating_point():
+                    hidden[name] = buffer.to(after.device)
         described = self.get_buffer("D_offsets")
+        self._buffers.update(dict.fromkeys(hidden))
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:

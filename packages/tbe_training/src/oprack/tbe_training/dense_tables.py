@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._autograd import Settings, Tables, lookup
+from ._arguments import Settings, Tables
+from ._autograd import lookup
 from ._base import TableModule
 from ._layout import Layout, starts
 from ._optimizers import Hyperparameters
@@ -93,8 +94,15 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableModule):
         count = torch.zeros(1, dtype=torch.int64, device=device)
         self.register_buffer("bounds_check_warning", count, persistent=False)
         self._features = layout.features(self.weights_physical_offsets, device)
+        self._labels = layout.labels(None, device)
         floats = Hyperparameters(EmbOptimType.NONE).floats()
         self._hyperparameters = torch.tensor(floats, dtype=torch.float32, device=device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        count = self.bounds_check_warning
+        self._derive()
+        self.bounds_check_warning = count
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = self.get_buffer("D_offsets")
@@ -122,7 +130,13 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableModule):
         return lookup(
             weights,
             self._sample_weights(per_sample_weights),
-            Tables(weights, self._features, self._hyperparameters, self.bounds_check_warning),
+            Tables(
+                weights,
+                self._features,
+                self._hyperparameters,
+                self.bounds_check_warning,
+                self._labels,
+            ),
             self._batch(indices, offsets, feature_requires_grad, batch_size_per_feature_per_rank),
             self._settings,
         )

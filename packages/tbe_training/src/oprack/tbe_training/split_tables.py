@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._autograd import Settings, Tables, lookup
+from ._arguments import Settings, Tables
+from ._autograd import lookup
+from ._fused import FusedOptimizer
 from ._layout import Layout
-from ._optimizers import OPTIMIZERS, Hyperparameters
+from ._optimizers import OPTIMIZERS, Hyperparameters, check_finite
 from ._options import FLOATS, Options
 from ._shared_output import place_blocks
-from ._storage import TableStorage
+from ._state import OptimizerState
 from .enums import (
     BoundsCheckMode,
     ComputeDevice,
@@ -60,7 +62,7 @@ def _placement(
     return locations, device
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
+class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
     """Lookups in many tables at once. Backward updates the rows that were looked up.
 
     The tables are not parameters, so give no `torch.optim` optimizer to them. They start at zero:
@@ -82,8 +84,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         pooling_mode: SUM or MEAN, where an empty bag gives zeros, or NONE.
         device: which GPU, or "meta".
         bounds_check_mode: what a bad id or offset does. FATAL raises, and waits for the GPU to
-            know. The others read and train row 0 for a bad id and clamp bad offsets; WARNING also
-            warns and counts in `bounds_check_warning`. The caller's tensors never change.
+            know. In the others a bad id reads zeros and trains nothing, and bad offsets are
+            clamped; WARNING also warns and counts in `bounds_check_warning`. The id -1 is padding,
+            and is skipped silently in every mode. The caller's tensors never change.
+        table_names: what warnings and errors call the tables.
 
     FBGEMM's other options are accepted where they cannot change the result, and otherwise raise
     `NotImplementedError` with their name.
@@ -177,6 +181,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
             output.as_dtype(),
             "fused" if fused else "sparse",
         )
+        self._attach_optimizer()
         self._derive()
 
     @classmethod
@@ -187,8 +192,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         location = options.pop("location", _LOCATIONS[compute][0])
         return cls([(*shape, location, compute) for shape in shapes], device=device, **options)
 
+    def _attach_optimizer(self) -> None:
+        self._fused = FusedOptimizer(self) if self._settings.backward == "fused" else None
+        self._handle = self._fused.handle if self._fused else None
+
     def _derive(self) -> None:
         super()._derive()
+        self._labels = self._layout.labels(self.table_names, self.current_device)
         # The buffers of a `Tables`, in order; "" for one that is not used.
         keys = []
         for family in self._per_row:
@@ -199,10 +209,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
             self._values.floats(), dtype=torch.float32, device=self.current_device
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_fused": None, "_handle": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_values" not in state:
             state = _upgraded(state)
         super().__setstate__(state)
+        self._attach_optimizer()
 
     def _tables(self) -> Tables:
         # Straight from the buffers, which takes a fraction of the time of `getattr`.
@@ -215,6 +229,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
             self._features,
             self._hyperparameters,
             buffers["bounds_check_warning"],  # type: ignore[arg-type]
+            self._labels,
+            self._handle,
             buffers.get(managed),
             buffers.get(step),
             buffers["rounding_state"] if rounds else None,
@@ -258,11 +274,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         if vbe_output is not None or vbe_output_offsets is not None:
             self._check_shared_output(vbe_output, vbe_output_offsets, sizes)
         tables, settings = self._tables(), self._settings
-        fused = settings.backward == "fused"
-        parameter = self.placeholder_autograd_tensor if fused else tables.weights
-        output = lookup(
-            parameter, self._sample_weights(per_sample_weights), tables, batch, settings
-        )
+        parameter: Any = tables.weights
+        if settings.backward == "fused":
+            # FSDP and DataParallel may have put a plain attribute in the parameter's place.
+            name, parameters = "placeholder_autograd_tensor", self._parameters
+            parameter = parameters[name] if name in parameters else getattr(self, name)
+        weights = self._sample_weights(per_sample_weights)
+        output = lookup(parameter, weights, tables, batch, settings, self._fused)
         if vbe_output is None or vbe_output_offsets is None:
             return output
         return place_blocks(vbe_output, output, vbe_output_offsets, batch)
@@ -284,21 +302,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
         for buffer in self._family("weights").buffers.values():
             buffer.detach().uniform_(min_val, max_val)
 
-    def get_optimizer_state(self) -> list[dict[str, Tensor]]:
-        """Return views of each table's optimizer state, by name; [] if the optimizer has none."""
-        keys = [state.key for state in OPTIMIZERS[self.optimizer].states]
-        return [dict(zip(keys, views, strict=True)) for views in self.split_optimizer_states()]
-
-    def split_optimizer_states(self) -> list[list[Tensor]]:
-        families = [self._split(family) for family in self._per_row if family != "weights"]
-        return [list(views) for views in zip(*families, strict=True)]
-
     def get_learning_rate(self) -> float:
         return self._values.lr
 
     def set_learning_rate(self, lr: float) -> None:
         """Set the rate for later forwards, compiled and captured ones too, without waiting."""
         if lr != self._values.lr:
+            check_finite("learning_rate", lr, Options(type(self)))
             self._set_values(dataclasses.replace(self._values, lr=float(lr)))
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
@@ -317,13 +327,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
                 self._hyperparameters[i].fill_(new)
         self._values = values
 
-    def set_optimizer_step(self, step: int) -> None:
-        """Set the count of past forwards, which Adam and LAMB use, as `set_learning_rate` does."""
-        if step < 0:
-            Options(type(self)).invalid(f"step must not be negative, but is {step}")
-        if OPTIMIZERS[self.optimizer].counts_steps:
-            self.iter.fill_(step)
-
     def reset_embedding_weight_momentum(
         self,
         pruned_indices: Tensor,
@@ -333,20 +336,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(TableStorage):
     ) -> None:
         """Zero the weights and optimizer state of some rows. This waits for the GPU.
 
-        For each i, the rows are those of feature `logical_table_ids[i]` that bag `buffer_ids[i]`
+        For each i, the rows are those of table `logical_table_ids[i]` that bag `buffer_ids[i]`
         of `pruned_indices` and `pruned_indices_offsets` names.
         """
         options, bounds = Options(type(self)), pruned_indices_offsets.tolist()
         chosen = []
-        for feature, bag in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
-            if not 0 <= feature < len(self.feature_table_map):
-                options.invalid(f"logical_table_ids holds {feature}, which is no feature")
+        for table, bag in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
+            if not 0 <= table < len(self._layout.rows):
+                options.invalid(f"logical_table_ids holds {table}, which is no table")
             if not (
                 0 <= bag < len(bounds) - 1
                 and 0 <= bounds[bag] <= bounds[bag + 1] <= len(pruned_indices)
             ):
                 options.invalid(f"buffer_ids holds {bag}, which is no range of pruned_indices")
-            table = self.feature_table_map[feature]
             rows = pruned_indices[bounds[bag] : bounds[bag + 1]].to(
                 self.current_device, torch.int64
             )
@@ -395,4 +397,6 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     outdated = {"_layout", "_settings", "_has_state", "_sizes", "_learning_rate", "_eps"}
     seed = state["_buffers"]["bounds_check_warning"].new_full((1,), fresh._seed)
     kept = {name: value for name, value in state.items() if name not in outdated}
-    return vars(fresh) | kept | {"_buffers": {**state["_buffers"], "rounding_state": seed}}
+    buffers = {**state["_buffers"], "rounding_state": seed}
+    ordered = {name: buffers[name] for name in fresh._buffers if name in buffers}
+    return vars(fresh) | kept | {"_buffers": ordered | buffers}
