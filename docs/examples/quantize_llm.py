@@ -50,9 +50,7 @@ class Twin(nn.Module):
 
 
 def converted(model: Any, format: Format) -> Any:
-    model = copy.deepcopy(model)
-    head = model.get_output_embeddings()
-    return quantize_model(model, format, lambda _, layer: layer is not head, GROUP_SIZE)
+    return quantize_model(copy.deepcopy(model), format, group_size=GROUP_SIZE)
 
 
 def linear_names(model: Any) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from closeness import error
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -14,10 +15,6 @@ from oprack.testing import FLOATS, assert_same_bits
 KINDS = {"fp8": Fp8Linear, "int4": Int4Linear}
 SAVED = Path(__file__).parent / "saved"
 pytestmark = pytest.mark.parametrize("format", KINDS)
-
-
-def error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def small_model(dtype=None):
@@ -225,3 +222,9 @@ def test_a_bad_weight_spoils_only_its_output(device, format):
     out = quantize_model(layer, format)(torch.ones(64, device=device))
     assert out.isfinite().tolist() == [True, False, False, True]
     torch.testing.assert_close(out[0], layer.bias[0], rtol=2**-8, atol=1e-5)
+
+
+def test_a_pickle_of_0_2_0_loads(format):
+    layer, x, out = torch.load(SAVED / f"0.2.0-{format}.pickle", weights_only=False)
+    assert error(layer(x), out) < 2**-8 and "weight" in layer.state_dict()
+    assert_same_bits(layer.weight.clone(), layer.dequantized_weight())

@@ -2,6 +2,7 @@
 
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
+from .convert import quantize_model
 from .gemm import (
     f8f8bf16,
     f8f8bf16_blockwise,
@@ -28,7 +29,7 @@ from .int8 import (
     per_tensor_quantize_i8,
     silu_mul_quantize_i8,
 )
-from .linear import Fp8Linear, Int4Linear, quantize_model
+from .linear import Fp8Linear, Int4Linear
 from .quantize import (
     get_fp8_per_tensor_scale,
     quantize_fp8_block,

@@ -1,17 +1,20 @@
-"""Drop-ins for `nn.Linear` with frozen FP8 or INT4 weights, and converting a model to them."""
+"""Drop-ins for `nn.Linear` with frozen FP8 or INT4 weights."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.types import Device
 
+from ._lazy_weight import LazyWeight
+from ._offloading import let_hook_find_codes
+from ._runtime import refuse_forward_mode
 from .gemm import f8f8bf16_rowwise
 from .int4 import bf16i4bf16_rowwise, dequantize_int4, int4_row_quantize_zp, pack_int4
 from .quantize import quantize_fp8_per_row
 
-Model = TypeVar("Model", bound=nn.Module)
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -41,12 +44,59 @@ _product: Callable[..., Tensor] = _Product.apply
 
 
 class _FrozenLinear(nn.Linear):
-    """Being an `nn.Linear` lets adapters such as LoRA find and wrap it."""
+    """Being an `nn.Linear` lets adapters such as LoRA find and wrap it.
 
-    def _freeze(self, **buffers: Tensor) -> None:
-        del self.weight
+    The buffer `weight_codes` is `weight` in a `state_dict`. The attribute `weight` is the float
+    weight that the layer stands for, since that is what models which read it expect.
+    """
+
+    weight_codes: Tensor
+    _float_dtype: torch.dtype
+    _transposed: bool  # `weight` is [in_features, out_features], as in GPT-2's `Conv1D`.
+
+    def _start_from(self, linear: nn.Linear) -> Tensor:
+        """For the constructors: take over a new float layer, and return its weight."""
+        vars(self).update(vars(linear))
+        return linear.weight
+
+    @classmethod
+    def _adopt(cls, layer: Any, like: Tensor, transposed: bool, **buffers: Tensor) -> None:
+        """Turn `layer`, whose float weight was `like`, into this class in place."""
+        del layer._parameters["weight"]
+        cls._take_over(layer)
+        layer.out_features, layer.in_features = like.shape
+        layer._float_dtype, layer._transposed = like.dtype, transposed
         for name, tensor in buffers.items():
-            self.register_buffer(name, tensor)
+            layer.register_buffer(name, tensor)
+
+    @classmethod
+    def _take_over(cls, layer: Any) -> None:
+        old_forward = type(layer).forward
+        if not isinstance(layer, cls):
+            layer.__class__ = cls
+        # accelerate's hooks keep the bound method that they wrap.
+        for name, value in vars(layer).items():
+            if getattr(value, "__func__", None) is old_forward:
+                vars(layer)[name] = type(layer).forward.__get__(layer)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        if torch.compiler.is_compiling():  # Which drops the work if only the dtype is used.
+            return self._float_weight()
+        shape = self.out_features, self.in_features
+        device = self.weight_codes.device
+        return LazyWeight(
+            self._float_weight, shape[:: -1 if self._transposed else 1], self._float_dtype, device
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_hf_hook":
+            let_hook_find_codes(value)
+        super().__setattr__(name, value)
+
+    def _float_weight(self) -> Tensor:
+        weight = self.dequantized_weight(self._float_dtype)
+        return weight.T.contiguous() if self._transposed else weight
 
     def _stored(self) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -63,6 +113,8 @@ class _FrozenLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         leading, bias = input.shape[:-1], self.bias
+        if forward_ad._current_level >= 0:
+            refuse_forward_mode(type(self).__name__, input, bias)
         x = input.flatten(0, -2) if leading else input.unsqueeze(0)
         if torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
@@ -77,6 +129,7 @@ class _FrozenLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `model.half()` and the like convert all floats. As integers, the buffers only move.
+        self._float_dtype = fn(self.weight_codes.new_empty(0, dtype=self._float_dtype)).dtype
         dtypes = {name: buffer.dtype for name, buffer in self.named_buffers(recurse=False)}
         for name, dtype in dtypes.items():
             setattr(self, name, self.get_buffer(name).view(_INTEGERS_BY_SIZE[dtype.itemsize]))
@@ -91,19 +144,49 @@ class _FrozenLinear(nn.Linear):
         dtype = self.get_buffer(name).dtype
         return None if saved.dtype == dtype else f"must be {dtype}, but is {saved.dtype}"
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Tensor] = {}
+        super()._save_to_state_dict(own, "", keep_vars)
+        destination.update({prefix + _key(name): tensor for name, tensor in own.items()})
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        *_, missing, _, errors = rest
+        # `state_dict` is torch's own copy. `save_pretrained` gives the codes a third size of 1.
+        if (codes := state_dict.pop(prefix + "weight", None)) is not None:
+            state_dict[prefix + "weight_codes"] = codes.squeeze(2) if codes.dim() == 3 else codes
         # Loading would otherwise cast a float checkpoint's weights, without their scales.
         misfits = [
-            f"{prefix}{name} of {type(self).__name__} {why}"
+            f"{prefix}{_key(name)} of {type(self).__name__} {why}"
             for name in self._buffers
             if prefix + name in state_dict
             and (why := self._misfit(name, state_dict[prefix + name]))
         ]
         if misfits:
-            *_, errors = rest
             errors.extend(misfits)
-        else:
-            super()._load_from_state_dict(state_dict, prefix, *rest)
+            errors.append(
+                "Convert the model as it was when saved: the same format, group_size and filter."
+            )
+            return
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if prefix + "weight_codes" in missing:
+            missing[missing.index(prefix + "weight_codes")] = prefix + "weight"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "weight" in state["_buffers"]:  # Pickled by 0.2.0.
+            buffers, bias = state["_buffers"], state["_parameters"]["bias"]
+            state = state | {
+                "_buffers": {
+                    "weight_codes" if name == "weight" else name: buffer
+                    for name, buffer in buffers.items()
+                },
+                "_float_dtype": torch.float32 if bias is None else bias.dtype,
+                "_transposed": False,
+            }
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+
+def _key(name: str) -> str:
+    return name.removesuffix("_codes")
 
 
 class Fp8Linear(_FrozenLinear):
@@ -123,17 +206,17 @@ class Fp8Linear(_FrozenLinear):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self._quantize(self)
+        self._quantize(
+            self, self._start_from(nn.Linear(in_features, out_features, bias, device, dtype))
+        )
 
     @classmethod
-    def _quantize(cls, linear: Any) -> None:
-        weight, scale = quantize_fp8_per_row(linear.weight.detach())
-        linear.__class__ = cls
-        linear._freeze(weight=weight, weight_scale=scale.unsqueeze(1))
+    def _quantize(cls, layer: Any, weight: Tensor, transposed: bool = False) -> None:
+        codes, scale = quantize_fp8_per_row(weight.detach())
+        cls._adopt(layer, weight, transposed, weight_codes=codes, weight_scale=scale.unsqueeze(1))
 
     def _stored(self) -> tuple[Tensor, ...]:
-        return self.weight, self.weight_scale
+        return self.weight_codes, self.weight_scale
 
     def _multiply(self, x: Tensor, bias: Tensor | None, *stored: Tensor) -> Tensor:
         (weight, w_scale), (xq, x_scale) = stored, quantize_fp8_per_row(x)
@@ -164,22 +247,27 @@ class Int4Linear(_FrozenLinear):
         dtype: torch.dtype | None = None,
         group_size: int = 128,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self._quantize(self, group_size)
+        weight = self._start_from(nn.Linear(in_features, out_features, bias, device, dtype))
+        self._quantize(self, weight, group_size)
 
     @classmethod
-    def _quantize(cls, linear: Any, group_size: int) -> None:
-        q, scale, zero = int4_row_quantize_zp(linear.weight, group_size, partial_group=True)
-        linear.__class__, linear.group_size = cls, group_size
-        linear._freeze(
-            weight=pack_int4(q),
+    def _quantize(
+        cls, layer: Any, weight: Tensor, group_size: int, transposed: bool = False
+    ) -> None:
+        q, scale, zero = int4_row_quantize_zp(weight, group_size, partial_group=True)
+        layer.group_size = group_size
+        cls._adopt(
+            layer,
+            weight,
+            transposed,
+            weight_codes=pack_int4(q),
             weight_scale=scale.bfloat16(),
             weight_zero=zero.bfloat16(),
             weight_group_size=q.new_full((), group_size, dtype=torch.int32),
         )
 
     def _stored(self) -> tuple[Tensor, ...]:
-        return self.weight, self.weight_scale, self.weight_zero
+        return self.weight_codes, self.weight_scale, self.weight_zero
 
     def _multiply(self, x: Tensor, bias: Tensor | None, *stored: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:  # One more or less could fit the packed weight.
@@ -198,48 +286,3 @@ class Int4Linear(_FrozenLinear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}"
-
-
-def quantize_model(
-    model: Model,
-    format: Literal["fp8", "int4"] = "fp8",
-    filter: Callable[[str, nn.Linear], bool] | None = None,
-    group_size: int = 128,
-) -> Model:
-    """Turn the `nn.Linear` layers of `model` into `Fp8Linear` or `Int4Linear`, and return it.
-
-    Each layer stays the same object, with its bias and hooks. Subclasses of `nn.Linear` are left
-    alone, since they or their owners may read the weight as floats.
-
-    Args:
-        model: on any device, meta included.
-        format: "fp8" or "int4".
-        filter: takes a layer's name and the layer, and says whether to convert it.
-        group_size: for "int4".
-    """
-    if format not in ("fp8", "int4"):
-        raise ValueError(f"quantize_model: format must be 'fp8' or 'int4', but is {format!r}")
-    chosen = [
-        layer
-        for name, layer in model.named_modules()
-        if type(layer) is nn.Linear and (filter is None or filter(name, layer))
-    ]
-    for layer in chosen:
-        if format == "fp8":
-            Fp8Linear._quantize(layer)
-        else:
-            Int4Linear._quantize(layer, group_size)
-    _leave_fused_paths(model)
-    return model
-
-
-def _leave_fused_paths(model: nn.Module) -> None:
-    """In inference, torch's own encoders hand their layers' weights to one fused float op."""
-    for owner in model.modules():
-        if isinstance(owner, (nn.TransformerEncoder, nn.TransformerEncoderLayer)) and any(
-            isinstance(layer, _FrozenLinear) for layer in owner.modules()
-        ):
-            if isinstance(owner, nn.TransformerEncoder):
-                owner.use_nested_tensor = False
-            else:
-                owner.activation_relu_or_gelu = 0
