@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from oprack import core
+from oprack.core.torch_internals import all_op_names, parse_schema, schema_of
 from oprack.fbgemm_compat._submodules import MODULES
 
 RECORD = Path(__file__).with_name("api.json")
@@ -60,12 +61,10 @@ def current() -> Api:
     for module in [*core.load_all().values(), *support]:
         for name in module.__all__:
             api |= _describe(f"{module.__name__}.{name}", getattr(module, name))
-    # Internal ops count too, since exported programs hold them.
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("oprack::"):
-            api[name] = str(
-                getattr(torch.ops.oprack, name.removeprefix("oprack::")).default._schema
-            )
+    for name in all_op_names():
+        if name.startswith("oprack::") and not name.startswith("oprack::_"):
+            op = getattr(torch.ops.oprack, name.removeprefix("oprack::"))
+            api[name] = str(schema_of(op.default))
     return {name: text for name, text in api.items() if ".test_" not in name}
 
 
@@ -89,8 +88,8 @@ def _still_takes(old: str, new: str) -> bool:
 
 
 def _schema_still_fits(old: str, new: str) -> bool:
-    before: Any = torch._C.parse_schema(old)
-    after: Any = torch._C.parse_schema(new)
+    before = parse_schema(old)
+    after = parse_schema(new)
     defaults = [(each.name, each.default_value) for each in after.arguments]
     return after.is_backward_compatible_with(before) and all(
         (each.name, each.default_value) in defaults for each in before.arguments

@@ -11,7 +11,7 @@ def test_nothing_recorded_is_broken():
 
 
 def test_everything_is_recorded():
-    assert current() == json.loads(RECORD.read_text()), "run `python ci/api_snapshot.py`"
+    assert current() == json.loads(RECORD.read_text()), "run `ci/nox -s docs`"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@
 namespace oprack {
 
 inline constexpr bool kWithCuda = OPRACK_WITH_CUDA;
-inline constexpr bool kWithSm90a = OPRACK_WITH_SM90A;
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;  // The widest load or store of one GPU thread.
 

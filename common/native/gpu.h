@@ -3,9 +3,12 @@
 
 #include <functional>
 
-#include "oprack/errors.h"
+#include "oprack/error_record.h"
 
 namespace oprack {
+
+// The batch-size finders of accelerate and Lightning know a failed allocation by torch's own words.
+inline constexpr const char* kNoGpuMemory = "CUDA out of memory.";
 
 struct GpuInfo {
   int arch = 0;  // 90 for sm_90.

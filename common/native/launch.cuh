@@ -6,7 +6,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "oprack/findings.h"
 #include "oprack/gpu.h"
 
 namespace oprack {

@@ -17,7 +17,10 @@ from oprack_build.manifest import public_ops
 
 
 class WheelHook(BuildHookInterface[Any]):
-    """Compile `csrc/`. The option `cutlass = true` adds CUTLASS to sm_90a builds."""
+    """Compile `csrc/`. The option `cutlass = true` adds CUTLASS to sm_90a builds.
+
+    The option `parts` names sources that are compiled in several parts, with the number of each.
+    """
 
     @cached_property
     def target(self) -> toolchain.Target:
@@ -47,7 +50,7 @@ class WheelHook(BuildHookInterface[Any]):
         kind = f"CUDA ({target.local_version})" if target.archs else "CPU-only"
         self.app.display_warning(f"{self.metadata.name}: {kind} build: {target.reason}")
 
-        files = compile_package(root, target, self._folders())
+        files = compile_package(root, target, self._folders(), self.config.get("parts", {}))
         manifest = files[0].with_name("ops.json")
         manifest.write_text(json.dumps(public_ops(root)))
         package = next((root / "src" / "oprack").glob("*/__init__.py")).parent

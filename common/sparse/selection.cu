@@ -1,7 +1,7 @@
 #include "sparse/selection.h"
 
+#include "sparse/inverse_index.cuh"
 #include "sparse/offsets.cuh"
-#include "sparse/pickers.cuh"
 #include "sparse/segment_copy.cuh"
 
 namespace oprack {
@@ -16,14 +16,14 @@ struct ListItems {
 };
 
 struct alignas(16) PickedBy {
-  int64_t shift;  // From a place to its unit in the first picker.
+  int64_t shift;  // From a place to its unit in the first pick.
   uint32_t first, last;
 };
 
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kBlockThreads, 3)
-    selection_gradient_kernel(const __grid_constant__ SelectionGradient gradient, Pickers pickers,
-                              Divisor by_row, int tile_units) {
+    selection_gradient_kernel(const __grid_constant__ SelectionGradient gradient,
+                              InverseIndex inverse, Divisor by_row, int tile_units) {
   using Values = Vector<T, kWidth>;
   __shared__ TileMap<PickedBy, kPerThread * kBlockThreads> map;
   const Selection& selection = gradient.selection;
@@ -33,9 +33,9 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   enter_kernel();
   map.build(selection.input, inputs, tile.rows, [&](int64_t item, Range own) {
     PickedBy note{};
-    if (item < inputs) note = {0, pickers.starts[item], pickers.starts[item + 1]};
+    if (item < inputs) note = {0, inverse.starts[item], inverse.starts[item + 1]};
     if (note.first < note.last) {
-      note.shift = tile.first + (selection[pickers.picks[note.first]] - own.begin) * per_row;
+      note.shift = tile.first + (selection[inverse.picks[note.first]] - own.begin) * per_row;
     }
     map.mark(tile.place_of(own.begin), note);
   });
@@ -63,10 +63,10 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   for (int place = threadIdx.x; repeats && place < tile.units; place += kBlockThreads) {
     const PickedBy note = map.note_or(place, {});
     if (note.last - note.first < 2) continue;
-    const int64_t within = note.shift + place - selection[pickers.picks[note.first]] * per_row;
+    const int64_t within = note.shift + place - selection[inverse.picks[note.first]] * per_row;
     auto sums = VectorSums<T, kWidth>::of(Values::load(result + place * kWidth));
     sums.add(note.first + 1, note.last,
-             [&](uint32_t at) { return load(selection[pickers.picks[at]] * per_row + within); });
+             [&](uint32_t at) { return load(selection[inverse.picks[at]] * per_row + within); });
     sums.rounded().store(result + place * kWidth);
   }
 }
@@ -85,14 +85,15 @@ void launch_selection_gradient(const Gpu& gpu, const SelectionGradient& gradient
   const Selection& selection = gradient.selection;
   uint32_t* item_of = gpu.allocate<uint32_t>(selection.segments);
   launch_each(gpu, selection.segments, ListItems{gradient, item_of});
-  const Pickers pickers = group_pickers(gpu, item_of, selection.segments, selection.picks.inputs());
+  const InverseIndex inverse =
+      invert_index(gpu, item_of, selection.segments, selection.picks.inputs());
   dispatch_float_or_double(gradient.dtype, [&]<typename T>() {
     const bool aligned = aligned_to(kVectorBytes, gradient.grad, gradient.width * sizeof(T));
     dispatch_vector<T>(aligned, [&]<int kWidth>() {
       const int64_t units = selection.source_rows * gradient.width / kWidth;
       const int tile_units = plan_tile_units(units, kPerThread * kBlockThreads, gpu.sm_count);
       launch(gpu, selection_gradient_kernel<T, kWidth>, ceil_div(units, tile_units), kBlockThreads,
-             gradient, pickers, Divisor(gradient.width / kWidth), tile_units);
+             gradient, inverse, Divisor(gradient.width / kWidth), tile_units);
     });
   });
 }

@@ -5,14 +5,14 @@
 #pragma once
 
 #include "oprack/warp.cuh"
-#include "sparse/mailboxes.cuh"
-#include "sparse/plans.h"
+#include "sparse/tile_plan.h"
+#include "sparse/tile_state.cuh"
 
 namespace oprack {
 
 inline constexpr int kBlockWarps = kBlockThreads / kWarp;
 
-OPRACK_HOST_DEVICE int64_t mailboxes_for(int64_t tiles) {
+OPRACK_HOST_DEVICE int64_t tile_states_for(int64_t tiles) {
   return tiles > 1 ? tiles + tiles / kBlockThreads : 0;
 }
 
@@ -39,12 +39,12 @@ __device__ __forceinline__ BlockSums<Sum> scan_block(Sum value, Sum (&warp_sums)
 }
 
 // The sum of all tiles before `tile`, for every thread of the block. `totals` has
-// `mailboxes_for(tiles)` entries.
+// `tile_states_for(tiles)` entries.
 template <typename Sum>
-__device__ Sum sum_before_tile(Mailbox* totals, uint32_t tag, int64_t tiles, int64_t tile,
+__device__ Sum sum_before_tile(TileState* totals, uint32_t tag, int64_t tiles, int64_t tile,
                                Sum tile_total) {
   __shared__ Sum warp_sums[kBlockWarps];
-  Mailbox* carries = totals + tiles;
+  TileState* carries = totals + tiles;
   const int64_t group = tile / kBlockThreads;
   const int place = tile % kBlockThreads;
   if (threadIdx.x == 0) totals[tile].post(tile_total, tag);

@@ -6,9 +6,9 @@ import types
 import pytest
 import torch
 
-from oprack.testing.hostile import is_refused
+from oprack.testing.hostile import Hostile, is_refused
 from oprack.testing.memory import assert_no_growth
-from oprack.testing.tensors import poisoned_allocations
+from oprack.testing.tensors import finite_parts, poisoned_allocations
 
 
 @pytest.mark.parametrize("count", [1, 100, 10**7])
@@ -42,3 +42,27 @@ def test_an_error_must_name_its_op():
     assert is_refused(lambda: raising("Tables: x is too long"), package, "x")
     with pytest.raises(AssertionError, match="unclear error"):
         is_refused(lambda: raising("index out of range"), package, "x")
+
+
+class Halving(Hostile):
+    """Its "op" overlooks the sign of its input."""
+
+    __test__ = False
+    package = types.SimpleNamespace(check_errors=lambda: None)
+
+    def call(self, x):
+        return [x.abs() / 2]
+
+    def reference(self, x):
+        return x / 2
+
+
+def test_a_damaged_call_that_is_accepted_must_match_the_reference():
+    Halving().check_accepted((torch.tensor([1.0, torch.nan, torch.inf]),))
+    with pytest.raises(AssertionError, match="not close"):
+        Halving().check_accepted((torch.tensor([-1.0, torch.nan]),))
+
+
+def test_what_is_not_finite_must_be_in_the_same_places():
+    with pytest.raises(AssertionError, match="other places"):
+        finite_parts([torch.tensor([1.0, torch.nan])], [torch.tensor([1.0, 0.0])])

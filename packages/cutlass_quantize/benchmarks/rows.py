@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oprack import cutlass_quantize as ours
 from oprack.bench import Race, Row, extra, find_peer, sides_of, size_of
+from oprack.core.torch_internals import scaled_mm
 
 GENAI = "fbgemm_gpu.experimental.gen_ai"
 TRITON = "fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm"
@@ -31,7 +32,7 @@ def torch_gemm(
 ) -> Tensor:
     if not x.is_cuda:
         return (x.float() @ w.float().T * x_scale[:, None] * w_scale).bfloat16()
-    return torch._scaled_mm(
+    return scaled_mm(
         x, w.T, x_scale[:, None], w_scale[None], out_dtype=torch.bfloat16, use_fast_accum=fast
     )
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from oprack import cutlass_quantize
 from oprack.testing import Conformance
+from oprack.testing.tensors import map_tensors, tensors_in
 
 E4M3 = torch.float8_e4m3fn
 
@@ -52,7 +53,8 @@ def stacked_operands(sizes, n, k, left_over=0):
 
 def stacked(x, w, x_scale, w_scale, sizes):
     out, start = x_scale.new_zeros((len(x), w.shape[1]), dtype=torch.float64), 0
-    for group, size in enumerate(sizes.tolist()):
+    x_scale, w_scale = x_scale.flatten(), w_scale.view(w.shape[:2])
+    for group, size in enumerate(sizes.flatten().tolist()):
         rows = slice(start, start := start + size)
         out[rows] = rowwise(x[rows], w[group], x_scale[rows], w_scale[group])
     return out
@@ -121,7 +123,7 @@ def fp8_int4_operands(leading, n, k, group_size=128, dtype=torch.bfloat16):
 
 def fp8_int4(x, packed, x_scale, scale, zero, group_size=None):
     w = dequantized(packed, scale, zero, x.shape[-1], group_size).clamp(-448, 448).to(E4M3)
-    return x.double().view(len(x_scale), x.shape[-1]) @ w.double().T * x_scale[:, None]
+    return x.double().view(x_scale.numel(), x.shape[-1]) @ w.double().T * x_scale.view(-1, 1)
 
 
 def int8_operands(leading, n, k):
@@ -167,3 +169,19 @@ class Gemm(Conformance):
 
     def reference(self, *arguments):
         return self.exact(*arguments).bfloat16()
+
+    def compare_accepted(self, arguments, actual, expected):
+        """A result that has a term near fp32's limit depends on the order of the arithmetic."""
+
+        def marked(tensor):
+            if tensor.dtype not in (torch.float32, torch.bfloat16):
+                return tensor
+            return tensor.masked_fill(tensor.isfinite() & (tensor.abs() > 1e30), math.nan)
+
+        with_marks = tensors_in(self.reference(*map_tensors(marked, arguments)))
+        left_out = [a.isnan() & ~b.isnan() for a, b in zip(with_marks, expected, strict=True)]
+        sides = (
+            [*map(torch.masked_fill, side, left_out, [0] * len(side))]
+            for side in (actual, expected)
+        )
+        super().compare_accepted(arguments, *sides)

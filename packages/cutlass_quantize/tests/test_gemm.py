@@ -1,3 +1,5 @@
+import math
+
 import gemm_cases as cases
 import pytest
 import torch
@@ -78,7 +80,7 @@ class TestRowwiseOut(Gemm):
         return with_output(cases.rowwise_operands(*shape, torch.bfloat16), 4)
 
     def exact(self, x, w, x_scale, w_scale, output, *rest):
-        return cases.rowwise(x, w, x_scale, w_scale, *rest)
+        return cases.rowwise(x, w, x_scale, w_scale, *rest).view(output.shape)
 
     def bad_arguments(self):
         *given, output, _, _ = self.operands((4,), 8, 16)
@@ -127,7 +129,7 @@ class TestBatchedInto(TestBatched):
         return with_output(super().operands(*shape), 6)
 
     def reference(self, *arguments):
-        return [super().reference(*arguments[:6])] * 2
+        return [super().reference(*arguments[:6]).view(arguments[6].shape)] * 2
 
 
 class TestGroupedStacked(Gemm):
@@ -213,7 +215,9 @@ class TestCublas(TestOneScale):
         return x, w, scale if k % 3 else None, scales(1) if k % 5 else None, fast
 
     def exact(self, x, w, x_scale, w_scale, *_):
-        return cases.scaled(x, w, (x_scale or 1) * (w_scale or 1))
+        return cases.scaled(
+            x, w, math.prod(s.double() for s in (x_scale, w_scale) if s is not None)
+        )
 
     def bad_arguments(self):
         x, w, *_ = self.operands((4,), 8, 16)
@@ -230,7 +234,7 @@ class TestCublasInto(TestCublas):
         return with_output(super().operands(*shape), 5)
 
     def reference(self, *arguments):
-        return [super().reference(*arguments)] * 2
+        return [super().reference(*arguments).view(arguments[5].shape)] * 2
 
 
 class TestBlockwise(Gemm):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from pathlib import Path
+import re
 
 import gemm_cases as cases
 import pytest
@@ -12,16 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oprack import cutlass_quantize as ops
-from oprack.cutlass_quantize._native import Math, plan_gemm
+from oprack.cutlass_quantize._native import gemm_candidates, gemm_costs, plan_gemm
 from oprack.testing import assert_same_bits
 from oprack.testing.tensors import poisoned_allocations
 
-MATHS = Math.__members__
+KINDS = ["fp8", "fp8_precise", "fp8_blocks", "int8", "bf16_int4", "fp8_int4"]
 SIZES = st.integers(1, 300) | st.integers(1, 60_000)
-
-
-def kernel_of(name, plan):
-    return "ping_pong" if plan["ping_pong"] else f"{name}_{plan['channels']}x{plan['tokens']}"
 
 
 @functools.cache
@@ -53,22 +49,21 @@ def smallest_of_each_kind():
     ns = [72, 520, 1272, 2040, 4088, 6136, 8184, 16376]
     shapes = sorted(itertools.product(ms, ns, [264, 1000, 4040, 8100]), key=math.prod)
     found = {}
-    for name, groups in [*((name, 1) for name in MATHS), ("fp8", 3)]:
+    for name, groups in [*((name, 1) for name in KINDS), ("fp8", 3)]:
         for m, n, k in shapes:
-            plan = plan_gemm(MATHS[name], m, n, k, groups, groups > 1)
-            kind = f"{kernel_of(name, plan)}-{plan['share']}-{plan['split']}-{plan['resident']}"
+            plan = plan_gemm(name, m, n, k, groups, groups > 1)
+            kind = f"{plan['kernel']}-{plan['share']}-{plan['split']}-{plan['resident']}"
             found.setdefault(kind + "-grouped" * (groups > 1), (name, m, n, k, groups))
     return found
 
 
 def test_every_compiled_kernel_is_chosen_somewhere():
-    files = (Path(__file__).parents[1] / "csrc" / "gemm" / "tiles").iterdir()
-    compiled = {file.stem.removesuffix("_sm90a") for file in files} | {"ping_pong"}
+    compiled = {name for name in gemm_costs() if re.search(r"\dx\d", name)} | {"ping_pong"}
     assert {kind.split("-")[0] for kind in smallest_of_each_kind()} == compiled
 
 
 @given(
-    st.sampled_from(list(MATHS)),
+    st.sampled_from(KINDS),
     SIZES,
     SIZES,
     SIZES,
@@ -76,10 +71,16 @@ def test_every_compiled_kernel_is_chosen_somewhere():
     st.booleans(),
     st.sampled_from([2, 15, 16, 78, 114, 132]),
 )
-def test_plans_can_run(name, rows, n, k, groups, uneven, sm_count):
+def test_every_candidate_can_run(name, rows, n, k, groups, uneven, sm_count):
     groups, uneven = (groups, uneven) if name in ("fp8", "fp8_precise") else (1, False)
-    plan = plan_gemm(MATHS[name], rows * groups, n, k, groups, uneven, sm_count)
-    if plan["ping_pong"]:
+    shape = name, rows * groups, n, k, groups, uneven, sm_count
+    assert plan_gemm(*shape) in gemm_candidates(*shape)
+    for plan in gemm_candidates(*shape):
+        assert_can_run(plan, name, rows, n, k, groups, uneven, sm_count)
+
+
+def assert_can_run(plan, name, rows, n, k, groups, uneven, sm_count):
+    if plan["kernel"] == "ping_pong":
         assert (name, groups, uneven, n % 8) == ("fp8", 1, False, 0)
         return
     cluster = plan["split"] * (1 if plan["share"] == "nothing" else 2)
@@ -87,23 +88,23 @@ def test_plans_can_run(name, rows, n, k, groups, uneven, sm_count):
     assert 0 < plan["blocks"] <= sm_count * plan["resident"]
     assert plan["blocks"] % cluster == 0
     if plan["split"] > 1:  # Each block has some of k, and exactly one tile.
-        rows, n = (n, rows) if plan["flipped"] else (rows, n)
+        rows, n = (n, rows) if plan["swaps_ab"] else (rows, n)
         tiles = groups * math.ceil(rows / plan["tokens"]) * math.ceil(n / plan["channels"])
         assert not uneven
         assert plan["split"] <= math.ceil(k / 128)
         assert plan["blocks"] == tiles * plan["split"]
 
 
-@pytest.mark.parametrize("name", MATHS)
+@pytest.mark.parametrize("name", KINDS)
 def test_decoding_keeps_most_sms_busy(name):
     for n in (1280, 4096, 8192):
-        plan = plan_gemm(MATHS[name], 16, n, 8192)
+        plan = plan_gemm(name, 16, n, 8192)
         assert plan["tokens"] <= 32
         assert plan["blocks"] >= 64
 
 
 def test_grouped_tiles_follow_the_rows_of_a_group():
-    tokens = [plan_gemm(Math.fp8, m, 2048, 5120, 16, True)["tokens"] for m in (128, 1024, 16384)]
+    tokens = [plan_gemm("fp8", m, 2048, 5120, 16, True)["tokens"] for m in (128, 1024, 16384)]
     assert tokens[0] <= 32 < tokens[1] < tokens[2]
 
 

@@ -25,7 +25,7 @@ SHAPES = {
 
 def quantized(x, scale):
     factor = 1 / (torch.as_tensor(scale).float() + 1e-8)
-    return (x.float() * factor).clamp(-128, 127).round().to(torch.int8)
+    return (x.float() * factor).nan_to_num(0).clamp(-128, 127).round().to(torch.int8)
 
 
 class TestQuantize(Conformance):
@@ -62,7 +62,9 @@ class TestDynamicQuantize(TestQuantize):
         return (torch.randn(shape).to(dtype),)
 
     def reference(self, x):
-        amax = torch.nn.functional.pad(x.float().abs().flatten(), (0, 1)).max()
+        amax = torch.nn.functional.pad(
+            x.float().abs().nan_to_num(0, math.inf).flatten(), (0, 1)
+        ).max()
         scale = (amax / torch.tensor(127.0)).bfloat16()
         return quantized(x, scale), scale
 

@@ -31,11 +31,15 @@ def as_matrix(x):
     return x.float().reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def magnitudes(x):
+    return x.float().abs().nan_to_num(0, math.inf)
+
+
 def scale_of_rows(x, scale_ub, dtype=E4M3):
     most = torch.tensor(torch.finfo(dtype).max)
-    amax = torch.nn.functional.pad(x.float().abs(), (0, 1)).amax(1)
+    amax = torch.nn.functional.pad(magnitudes(x), (0, 1)).amax(1)
     if scale_ub is not None:
-        amax = torch.minimum(amax, scale_ub.float())
+        amax = torch.minimum(amax, scale_ub.float().view(()))
     return torch.maximum(amax / most, 1 / (512 * most))
 
 
@@ -58,10 +62,13 @@ def per_column(input, bs=None, scale_ub=None):
 
 def per_block(input, height=256, width=256, scale_ub=None, k_major=True):
     x = as_matrix(input)
+    height, width = min(height, len(x) + 1), min(width, x.shape[1] + 1)
     down, across = math.ceil(len(x) / height), math.ceil(x.shape[1] / width)
     padded = torch.nn.functional.pad(x, (0, -x.shape[1] % width, 0, -len(x) % height))
-    amax = padded.view(down, height, across, width).abs().amax((1, 3))
-    factor = torch.tensor(448.0) / amax.clamp(1e-12, None if scale_ub is None else scale_ub.item())
+    amax = magnitudes(padded.view(down, height, across, width)).amax((1, 3))
+    factor = torch.tensor(448.0) / amax.clamp(
+        max=math.inf if scale_ub is None else scale_ub.item()
+    ).clamp(1e-12)
     each = factor.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(x), : x.shape[1]]
     return cast(x * each).view(input.shape), 1 / (factor if k_major else factor.T)
 
@@ -174,7 +181,9 @@ class TestPerTensorScale(TestQuantizePerTensor):
     name = "get_fp8_per_tensor_scale"
 
     def reference(self, input, bs=None, scale_ub=None):
-        return per_tensor(input[:bs], None, scale_ub)[1].view(1)[: input.numel()]
+        if not input.numel():
+            return torch.empty(0)
+        return per_tensor(torch.atleast_1d(input)[:bs], None, scale_ub)[1].view(1)
 
 
 class TestFixedScale(Quantizer):

@@ -20,6 +20,7 @@ import torch
 from client_workloads import WORKLOADS
 
 from oprack.bench import timing
+from oprack.bench.report import describe_run
 from oprack.core.provider import SWITCH, fbgemm_provider
 
 SWITCH_VALUES = {"oprack": "1", "FBGEMM": "0"}
@@ -84,8 +85,7 @@ def main() -> None:
     for name in names:
         with worker("oprack", name) as ours, worker("FBGEMM", name) as theirs:
             records[name] = race(name, {"oprack": ours, "FBGEMM": theirs}, options.rounds)
-    card = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
-    options.json.write_text(json.dumps(card | records, indent=1) + "\n")
+    options.json.write_text(json.dumps(describe_run() | {"workloads": records}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

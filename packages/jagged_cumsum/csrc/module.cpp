@@ -1,6 +1,6 @@
 #include "oprack/module.h"
 
-#include "scan.h"
+#include "sums/scan_plan.h"
 
 namespace py = pybind11;
 using namespace py::literals;

@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from oprack import jagged_cumsum
 from oprack.jagged_cumsum import (
-    _native,
     asynchronous_complete_cumsum,
     asynchronous_exclusive_cumsum,
     asynchronous_inclusive_cumsum,
@@ -228,27 +227,6 @@ def test_exported_sizes_stay_symbolic(device):
     assert (sizes[0] - sizes[1]).node.expr == 1
     longer = torch.arange(9, dtype=torch.int32, device=device)
     assert_same_bits(program.module()(longer), Scans()(longer))
-
-
-@pytest.mark.parametrize("vectors", [1, 256, 257, 1280, 1281, 2817, 10**5, 2**33])
-def test_plan_covers_the_row_with_no_spare_tile(vectors):
-    plan = _native.plan_scan(1, vectors)
-    tile = 256 * plan["vectors_per_thread"]
-    assert (plan["tiles_per_row"] - 1) * tile < vectors <= plan["tiles_per_row"] * tile
-    assert plan["vectors_per_thread"] % 2 == 1
-    assert plan["tiles_per_row"] == 1 or vectors > 1280
-
-
-@pytest.mark.parametrize("units", [0, 1, 10**5, 10**6, 2**33])
-def test_tiles_shrink_only_to_fill_the_gpu(units):
-    tile = _native.plan_tile_units(units, most=4096)
-    assert tile % 256 == 0
-    assert tile == 4096 if units > 2**22 else 256 <= tile < units / 132 / 4 + 257
-
-
-@pytest.mark.parametrize(("length", "lanes"), [(0, 1), (8, 1), (9, 2), (100, 16), (2**40, 32)])
-def test_longer_runs_get_more_lanes(length, lanes):
-    assert _native.plan_lanes(length, per_lane=8) == lanes
 
 
 @pytest.mark.large

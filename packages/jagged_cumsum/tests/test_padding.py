@@ -40,7 +40,7 @@ def slots(offsets, max_lengths):
     """The rows that have room in the dense tensor, and their flat places there."""
     nodes = places = torch.arange(len(offsets[0]) - 1)
     for bounds, room in zip(offsets, max_lengths, strict=True):
-        steps = torch.arange(room)
+        steps = torch.arange(min(room, int(bounds.max())))
         kept = steps < (bounds[nodes + 1] - bounds[nodes])[:, None]
         nodes = (bounds[nodes][:, None] + steps)[kept]
         places = (places[:, None] * room + steps)[kept]
@@ -50,7 +50,9 @@ def slots(offsets, max_lengths):
 def pad_reference(values, offsets, max_lengths, padding_value=0):
     shape = (len(offsets[0]) - 1, *max_lengths)
     rows, places = slots(offsets, max_lengths)
-    dense = torch.full((math.prod(shape), *values.shape[1:]), padding_value, dtype=values.dtype)
+    exact = torch.float64 if isinstance(padding_value, float) else torch.int64
+    padding = torch.tensor(padding_value, dtype=exact).to(values.dtype)
+    dense = padding.expand(math.prod(shape), *values.shape[1:])
     return dense.index_put((places,), values[rows]).view((*shape, *values.shape[1:]))
 
 

@@ -53,7 +53,7 @@ class TestSegmentSum(SparseOp):
     def reference(self, batch_size, csr_seg, values):
         wide = values.double() if values.is_floating_point() else values.long()
         cuts = (csr_seg.long() * batch_size).tolist()
-        sums = torch.stack([part.sum() for part in wide.tensor_split(cuts)])
+        sums = torch.stack([part.sum() for part in wide.flatten().tensor_split(cuts)])
         return sums[1:-1].to(values.dtype)
 
     def bad_arguments(self):

@@ -12,6 +12,7 @@ from torch.nn.functional import silu
 
 from oprack import moe_gather
 from oprack.bench import Race, Row, backward_of, find_peer
+from oprack.core.torch_internals import aot_autograd_config
 from oprack.moe_gather import combine, dispatch, index_shuffling
 
 Side = Callable[..., Any]
@@ -52,7 +53,7 @@ class Shape:
 
 def compiled(function: Side) -> Side:
     torch.compiler.reset()  # After a few shapes, it would fall back to eager.
-    torch._functorch.config.donated_buffer = False  # A backward runs many times.
+    aot_autograd_config.donated_buffer = False  # A backward runs many times.
     return torch.compile(function, dynamic=False)
 
 

@@ -1,8 +1,9 @@
 #include "oprack/module.h"
 
-#include "gather_quantize.h"
-#include "grouping.h"
-#include "pieces.h"
+#include "oprack/codecs/fp8_rows_plan.h"
+#include "permute/chunks_plan.h"
+#include "permute/gather_plan.h"
+#include "routing/sort_plan.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -13,21 +14,21 @@ PYBIND11_MODULE(_native, m) {
       "plan_gather",
       [](int64_t pairs, int64_t tokens, int64_t vectors_per_row, int per_lane) {
         const auto plan = oprack::plan_gather(pairs, tokens, vectors_per_row, per_lane);
-        return py::dict("lanes"_a = plan.lanes, "pieces_per_row"_a = plan.pieces_per_row,
-                        "piece_major"_a = plan.piece_major);
+        return py::dict("lanes"_a = plan.lanes, "chunks_per_row"_a = plan.chunks_per_row,
+                        "chunk_major"_a = plan.chunk_major);
       },
       "pairs"_a, "tokens"_a, "vectors_per_row"_a, "per_lane"_a = 4);
   m.def(
-      "plan_pieces",
+      "plan_chunks",
       [](int64_t vectors_per_row) {
-        const oprack::Cut cut(vectors_per_row);
-        return py::dict("lanes"_a = cut.lanes, "pieces_per_row"_a = cut.pieces.value);
+        const oprack::ChunkPlan plan(vectors_per_row);
+        return py::dict("lanes"_a = plan.lanes, "chunks_per_row"_a = plan.chunks.value);
       },
       "vectors_per_row"_a);
   m.def(
-      "plan_grouping",
+      "plan_sort",
       [](int64_t pairs, int64_t keys, int sm_count) {
-        const auto plan = oprack::plan_grouping(pairs, keys, sm_count);
+        const auto plan = oprack::plan_sort(pairs, keys, sm_count);
         return py::dict("chunks"_a = plan.chunks, "key_ranges"_a = plan.key_ranges,
                         "keys_per_range"_a = plan.keys_per_range);
       },

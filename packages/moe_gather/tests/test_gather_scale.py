@@ -1,7 +1,7 @@
 import pytest
 import torch
 from hypothesis import strategies as st
-from moe_inputs import routed
+from moe_inputs import routed, valid_rows, with_zeros_up_to
 
 from oprack import moe_gather
 from oprack.moe_gather import gather_scale_dense_tokens
@@ -17,8 +17,9 @@ from oprack.testing import (
 
 
 def reference(x, tokens, experts, scores, valid_token_count=None):
-    products = x.double()[tokens] * scores.double()[tokens, experts, None]
-    return products.float().to(x.dtype)
+    t, e = valid_rows(valid_token_count, tokens, experts)
+    products = x.double()[t] * scores.double()[t, e, None]
+    return with_zeros_up_to(len(tokens), products).float().to(x.dtype)
 
 
 class TestGatherScale(Conformance):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from hypothesis import strategies as st
-from moe_inputs import gate_and_up, routed
+from moe_inputs import gate_and_up, routed, valid_rows, with_zeros_up_to
 
 from oprack import moe_gather
 from oprack.moe_gather import _native, gather_scale_quant_dense_tokens, silu_mul_quant
@@ -20,15 +20,20 @@ LIMITS = st.none() | st.sampled_from([0.01, 1.5, 1200.0]).map(lambda limit: t([l
 WIDTHS = st.integers(1, 70) | st.integers(1, 300).map(lambda n: 8 * n)
 
 
-def quantized(rows, limit=None):
-    amax = torch.nn.functional.pad(rows.detach().abs(), (0, 1)).amax(1)
-    multipliers = t(448.0) / amax.clamp(1e-12, None if limit is None else limit.item())
+def quantized(rows, limit=None, count=None):
+    """Zeros follow up to `count` rows."""
+    amax = torch.nn.functional.pad(rows.detach().abs().nan_to_num(0, torch.inf), (0, 1)).amax(1)
+    multipliers = t(448.0) / amax.clamp(max=torch.inf if limit is None else limit.item()).clamp(
+        1e-12
+    )
     values = (rows.detach() * multipliers[:, None]).clamp(-448, 448)
-    return values.to(torch.float8_e4m3fn), 1 / multipliers
+    values, scales = (with_zeros_up_to(count or len(rows), x) for x in (values, 1 / multipliers))
+    return values.to(torch.float8_e4m3fn), scales
 
 
 def plain_gather(x, tokens, experts, scores, limit=None, valid=None):
-    return quantized(x.float()[tokens] * scores.float()[tokens, experts, None], limit)
+    i, e = valid_rows(valid, tokens, experts)
+    return quantized(x.float()[i] * scores.float()[i, e, None], limit, len(tokens))
 
 
 class TestGatherScaleQuant(Conformance):
@@ -106,7 +111,8 @@ class TestSiluMulQuant(Conformance):
         return *gate_and_up(rows, draw(WIDTHS), dtype), draw(LIMITS)
 
     def reference(self, x0, x1, limit=None, valid=None):
-        return quantized((torch.nn.functional.silu(x0.double()) * x1).float(), limit)
+        gate, up = valid_rows(valid, x0.double(), x1)
+        return quantized((torch.nn.functional.silu(gate) * up).float(), limit, len(x0))
 
     def compare(self, actual, expected):
         if actual.dtype == torch.float32:

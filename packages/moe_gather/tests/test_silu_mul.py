@@ -1,7 +1,7 @@
 import pytest
 import torch
 from hypothesis import strategies as st
-from moe_inputs import gate_and_up
+from moe_inputs import gate_and_up, valid_rows, with_zeros_up_to
 from torch.nn.functional import silu
 
 from oprack import moe_gather
@@ -30,7 +30,8 @@ class TestSiluMul(Conformance):
         return gate_and_up(draw(st.integers(0, 40)), width, draw(st.sampled_from(FLOATS)))
 
     def reference(self, x0, x1, valid=None):
-        return (silu(x0.double()) * x1.double()).to(x0.dtype)
+        gate, up = valid_rows(valid, x0.double(), x1.double())
+        return with_zeros_up_to(len(x0), silu(gate) * up).to(x0.dtype)
 
     def bad_arguments(self):
         x0, x1 = gate_and_up(4, 8)

@@ -1,6 +1,6 @@
 #include "oprack/module.h"
 
-#include "column_copy.h"
+#include "columns/column_copy_plan.h"
 
 using namespace pybind11::literals;
 

@@ -18,6 +18,7 @@ from oprack.testing.jagged import (
     random_lengths,
     random_values,
 )
+from oprack.testing.tensors import map_tensors
 
 OPTIONS = {
     "weights": None,
@@ -46,6 +47,9 @@ def shard(value, size, ranks, blocks, boundaries):
 
 def block_reference(lengths, indices, with_places, sequence, block_sizes, ranks, *options):
     weights, batches, _, boundaries, keep, blocks, keeps = options
+    block_sizes, batches, blocks, keeps, boundaries = map_tensors(
+        torch.flatten, [block_sizes, batches, blocks, keeps, boundaries]
+    )
     features, bags, span = len(block_sizes), lengths.numel(), 256**indices.itemsize
     batches = tensor([bags // max(features, 1)] * features) if batches is None else batches
     rules = [

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from oprack import permute_embeddings
 from oprack.permute_embeddings import (
     Regroup,
-    _native,
     kt_regroup_arguments,
     permute_multi_embedding,
     permute_multi_embedding_function,
@@ -85,7 +84,7 @@ def permute_reference(embs, permutes, in_shapes, out_shapes, out_lengths, revers
     wide = [tensor.double() for tensor in embs]
     nothing = sum(tensor[:, :0].sum() for tensor in wide)  # Ties unused inputs into the graph.
     outputs = [wide[0].new_zeros(len(embs[0]), width) + nothing for width in out_lengths]
-    for i, o, i_column, o_column, width, _ in permutes.tolist():
+    for i, o, i_column, o_column, width, _ in permutes.reshape(-1, 6).tolist():
         if reverse:
             i, o, i_column, o_column = o, i, o_column, i_column
         outputs[o][:, o_column : o_column + width] += wide[i][:, i_column : i_column + width]
@@ -239,7 +238,8 @@ class TestRegroupArguments(AgainstFbgemm):
                 rows.append([i, o, *columns, width[name], link])
         out_lengths = [sum(map(width.get, group)) for group in groups]
         tables = (rows, [sum(widths) for widths in lengths], out_lengths)
-        return [torch.tensor(table, dtype=torch.int32) for table in tables]
+        permutes, *shapes = (torch.tensor(table, dtype=torch.int32) for table in tables)
+        return [permutes.view(-1, 6), *shapes]
 
     def bad_arguments(self):
         too_wide = ("more than int32 holds", ([["a"]], [[2**31]], [["a"]]))
@@ -332,26 +332,6 @@ def test_module_compiles_and_exports_without_planning_again(device):
 def test_module_refuses_unknown_names():
     with pytest.raises(IndexError, match=r"Regroup: groups\[0\] names 'z'"):
         Regroup(KEYS, LENGTHS, [["z"]])
-
-
-def test_plan_gives_narrow_outputs_more_rows_and_small_batches_fewer():
-    wide = _native.plan_rows_per_block(rows=10**6, column_tiles=8, row_bytes=6144)
-    assert _native.plan_rows_per_block(rows=10**6, column_tiles=1, row_bytes=96) == 8 * wide
-    assert _native.plan_rows_per_block(rows=64, column_tiles=8, row_bytes=6144) == 8 < wide
-    assert _native.plan_rows_per_block(10**6, 8, 6144, segments=10_000) > wide
-
-
-def test_rows_are_prefetched_only_if_mostly_used():
-    assert _native.plan_prefetched_rows(8, source_bytes=16384, row_bytes=16384) >= 8
-    assert _native.plan_prefetched_rows(4, source_bytes=16384, row_bytes=8192) == 0
-    assert _native.plan_prefetched_rows(512, source_bytes=2**20, row_bytes=2**20) == 0
-
-
-def test_only_large_copies_of_narrow_features_are_staged():
-    usual = {"rows": 4096, "segments": 512, "source_bytes": 11264, "row_bytes": 11264}
-    assert _native.plan_staged_rows(**usual) == 2
-    for change in ({"rows": 64}, {"segments": 64}, {"row_bytes": 4096}, {"row_bytes": 2**16}):
-        assert _native.plan_staged_rows(**usual | change) == 0
 
 
 @pytest.mark.parametrize("widths", [(8, 8, 16), (4, 8, 12), (2, 6), (1, 3, 8)])

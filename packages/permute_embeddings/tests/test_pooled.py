@@ -57,6 +57,8 @@ class TestPermutePooled(SparseOp):
         return embs, *(each.long() for each in lists)
 
     def reference(self, embs, offsets, order, inverse_offsets, inverse):
+        if not embs.numel():
+            return embs.clone()
         return take_rows(embs.T, segment_rows(offsets, order)).T
 
     def bad_arguments(self):

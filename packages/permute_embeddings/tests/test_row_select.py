@@ -57,7 +57,10 @@ class TestBatchSelect(SparseOp):
     def reference(self, inputs, indices, picks, rows, columns, side_by_side):
         shapes = list(zip(rows, columns, strict=True))
         parts = zip(
-            inputs.split([r * c for r, c in shapes]), shapes, indices.split(picks), strict=True
+            inputs.flatten().split([r * c for r, c in shapes]),
+            shapes,
+            indices.split(picks),
+            strict=True,
         )
         picked = [take_rows(flat.view(shape), chosen) for flat, shape, chosen in parts]
         return (
@@ -146,7 +149,7 @@ def test_an_empty_group():
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64])
 def test_popular_rows_add_up_exactly(device, dtype):
-    """Each row has another number of pickers, around the runs of 32 that a GPU adds first."""
+    """Each row is picked another number of times, around the runs of 32 that a GPU adds first."""
     counts = tensor([0, 31, 1, 32, 33, 63, 64, 65, 0, 96, 5000, 2, 130])
     indices = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
     picks = [indices[:-7], indices, indices[:40]]

@@ -96,6 +96,7 @@ class TestPermute2d(SparseOp):
         return lengths.dim() == 1 or sorted(permute.tolist()) == list(range(len(lengths)))
 
     def reference(self, permute, lengths, values, weights, total):
+        permute = permute.flatten()
         by_key = lengths.sum(1) if lengths.dim() == 2 else lengths
         rows = segment_rows(offsets_of(by_key), permute)
         new_weights = None if weights is None else take_rows(weights, rows)
@@ -143,7 +144,9 @@ class TestPermuteFlat(TestPermute2d):
         return permute, lengths.flatten(), values, lengths.shape[1], *rest
 
     def reference(self, permute, lengths, values, stride, *rest):
-        by_key = lengths.view(len(lengths) // stride if stride else 100, stride)
+        if not stride:  # Nothing says how many keys there are, and each is empty.
+            lengths, permute = lengths.view(1, 0), torch.zeros_like(permute)
+        by_key = lengths.view(-1, stride) if stride else lengths
         new_lengths, *others = super().reference(permute, by_key, values, *rest)
         return new_lengths.flatten(), *others
 
@@ -157,6 +160,9 @@ class TestPermute1d(TestPermute2d):
 
     def shaped(self, permute, lengths, *rest):
         return permute, lengths.sum(1, dtype=lengths.dtype), *rest
+
+    def reference(self, permute, lengths, *rest):
+        return super().reference(permute, lengths.flatten(), *rest)
 
 
 class TestInvert(SparseOp):
@@ -173,7 +179,7 @@ class TestInvert(SparseOp):
         return (torch.randperm(draw(st.integers(0, 3000)), dtype=draw_index_dtype(draw)),)
 
     def reference(self, permute):
-        return permute.argsort().to(permute.dtype)
+        return permute.flatten().argsort().to(permute.dtype).view(permute.shape)
 
     def bad_arguments(self):
         return [BadInput("permute must be int32 or int64, but is float32", (FIVE,))]

@@ -2,9 +2,10 @@
 
 #include <pybind11/stl.h>
 
-#include "lookup.h"
-#include "oprack/simd.h"
-#include "update.h"
+#include "backward/update_plan.h"
+#include "forward/lookup_plan.h"
+#include "oprack/simd_cpu.h"
+#include "sort/sort_plan.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -18,9 +19,9 @@ PYBIND11_MODULE(_native, m) {
   m.def("plan_lookup_depth", &oprack::plan_lookup_depth, "lookups"_a, "bags"_a, "threads"_a,
         "sm_count"_a = 132);
   m.def(
-      "plan_grouping",
+      "plan_sort",
       [](int64_t lookups, int64_t features, int64_t max_rows, int64_t total_rows) {
-        const auto plan = oprack::plan_grouping(lookups, features, max_rows, total_rows);
+        const auto plan = oprack::plan_sort(lookups, features, max_rows, total_rows);
         return py::dict("passes"_a = plan.passes, "digit_bits"_a = plan.digit_bits);
       },
       "lookups"_a, "features"_a, "max_rows"_a, "total_rows"_a);

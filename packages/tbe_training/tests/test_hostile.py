@@ -2,19 +2,23 @@
 
 import copy
 import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
-from tbe_twin import ADAM, Twin, batch_for, build, name_of, stored
+from tbe_reference import Lookups, updated
+from tbe_twin import ADAM, Twin, assert_close, batch_for, build, name_of, stored
 
 from oprack import tbe_training
 from oprack.tbe_training import BoundsCheckMode, PoolingMode, SparseType
+from oprack.tbe_training._arguments import Gradient
 from oprack.testing import assert_same_bits, to_device
 from oprack.testing.damage import damage
 from oprack.testing.hostile import is_refused
 from oprack.testing.memory import assert_no_growth, with_growing_memory
+from oprack.testing.tensors import finite_parts
 
 SHAPES = [(30, 8), (7, 8)]
 
@@ -38,6 +42,34 @@ def valid_arguments(module, rng):
     return [indices, offsets, *others]
 
 
+def check_accepted(module, arguments):
+    """Compare the output and the step with the reference's."""
+    indices, offsets, weights, _, sizes, *_, buffer, starts = arguments
+    if module.pooling_mode == PoolingMode.NONE:
+        weights = None
+    plain = copy.deepcopy(module).cpu()
+    tables, batch = (
+        plain._tables(),
+        plain._batch(*to_device([indices, offsets, weights], "cpu"), sizes),
+    )
+    output = Lookups(tables, batch).output()
+    gradient = Gradient(torch.ones_like(output), plain._hyperparameters)
+    expected = updated(tables, batch, gradient, plain._optimizer_arguments(torch.float32))
+    if buffer is not None:
+        lengths = [8 * size for rank in zip(*sizes, strict=True) for size in rank]
+        blocks, output = output.split(lengths), buffer.cpu().double()
+        for block, start in zip(blocks, starts.flatten().tolist(), strict=True):
+            output[start:][: len(block)] = block
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        actual = [train(module, *arguments), module._tables().weights]
+        tbe_training.check_errors()
+    for pair in zip(
+        *finite_parts(to_device(actual, "cpu"), [output.float(), expected[0]]), strict=True
+    ):
+        assert_close(*pair)
+
+
 @pytest.mark.parametrize("pooling", PoolingMode, ids=name_of)
 @pytest.mark.parametrize("mode", ["FATAL", "WARNING", "NONE"])
 def test_generated_bad_input(device, pooling, mode, pytestconfig, record_property):
@@ -51,10 +83,17 @@ def test_generated_bad_input(device, pooling, mode, pytestconfig, record_propert
         what = f"{damage(rng, arguments, range(len(arguments)))}, in trial {trial},"
         if arguments[2] is not None and arguments[2].is_floating_point():
             arguments[2].requires_grad_()
-        if is_refused(partial(train, module, *arguments), tbe_training, what):
+        untouched = copy.deepcopy(arguments)
+        refused = is_refused(partial(train, module, *arguments), tbe_training, what)
+        module.load_state_dict(fresh.state_dict())
+        if refused:
             refusals += 1
-            module.load_state_dict(fresh.state_dict())
             assert_same_bits([train(module, *good), stored(module)], [expected, stored(after)])
+        else:
+            try:
+                check_accepted(copy.deepcopy(fresh), untouched)
+            except Exception as error:
+                raise AssertionError(f"damage to {what} was accepted, wrongly") from error
     assert refusals
     record_property("bad inputs", (device, trials, refusals))
 
@@ -67,11 +106,10 @@ def test_a_step_without_memory_leaves_the_tables_as_they_were(device, precision)
     expected = train(twin := copy.deepcopy(module), *batch)
     before = to_device(stored(module), "cpu")
 
-    def check_and_rewind():
+    def check_unchanged():
         assert_same_bits(to_device(stored(module), "cpu"), before)
-        module.set_optimizer_step(0)  # A forward that fitted has counted.
 
-    output, failures = with_growing_memory(partial(train, module, *batch), check_and_rewind, device)
+    output, failures = with_growing_memory(partial(train, module, *batch), check_unchanged, device)
     assert failures > 1
     assert_same_bits([output, stored(module)], [expected, stored(twin)])
 

@@ -1,14 +1,22 @@
 """The modules' ops in the conformance suite. Each sample carries its own tables."""
 
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
-from tbe_twin import ADAM, FUSED, SGD, Twin, assert_close, batch_for, build
+from tbe_reference import Lookups, updated
+from tbe_twin import ADAM, FUSED, SGD, assert_close, batch_for, build
 
 from oprack import tbe_training
-from oprack.tbe_training import BoundsCheckMode, EmbOptimType, PoolingMode, SparseType
+from oprack.tbe_training import EmbOptimType, PoolingMode, SparseType
+from oprack.tbe_training._arguments import (
+    Batch,
+    ForwardOptions,
+    Gradient,
+    OptimizerArguments,
+    Tables,
+)
+from oprack.tbe_training._fakes import split_groups
 from oprack.testing import INDICES, BadInput, Conformance
 
 
@@ -48,17 +56,36 @@ SAMPLES = {
 }
 
 
-def flat(parts, dtype=torch.float32):
-    return torch.cat([part.detach().flatten() for part in parts]).to(dtype)
+def positions_in(op, *names):
+    given = [argument.name for argument in getattr(torch.ops.oprack, op).default._schema.arguments]
+    return tuple(given.index(name) for name in names if name in given)
 
 
 class TableOp(Conformance):
     package = tbe_training
     differentiable = None
-    index_arguments = (3, 4)
-    contiguous_arguments = (0, 1, 7)
-    trusted_arguments = ("features", "layout", "widths", "optimizer", "labels")
+    groups = (Tables, Batch, Gradient)
+    trusted_arguments = ("features", "layout", "widths", "optimizer", "labels", "hyperparameters")
     compare = staticmethod(assert_close)
+
+    def positions(self, *names):
+        return positions_in(self.name, *names)
+
+    @property
+    def index_arguments(self):
+        return self.positions("indices", "offsets", "feature_requires_grad")
+
+    @property
+    def contiguous_arguments(self):
+        names = "weights", "features", "labels", "hyperparameters", "momentum1", "momentum2", "step"
+        return self.positions(*names)
+
+    def test_the_groups_follow_the_schema(self):
+        fields = [field for group in self.groups for field in group._fields]
+        assert self.positions(*fields) == tuple(range(len(fields)))
+
+    def reference(self, *arguments):
+        return self.of_groups(*split_groups(arguments, *self.groups))
 
     def suits(self, case):
         return True
@@ -70,27 +97,12 @@ class TableOp(Conformance):
                 values.uniform_()
         indices, offsets = batch_for(module, case.size, case.longest, dtypes)
         sizes = None if isinstance(case.size, int) else case.size
-        batch = module._batch(indices, offsets, None, sizes)
         weights = torch.randn(len(indices)) if case.weighted else None
-        output = Twin(module).forward(indices, offsets, sizes=sizes)
-        self.made = made = SimpleNamespace(
-            module=module,
-            tables=module._tables(),
-            weights=weights,
-            others=(weights, None, sizes),
-            variable=(list(batch.batch_sizes), list(batch.widths)),
-            grad=torch.randn(output.shape).to(module._settings.output_dtype),
-        )
-        shared = (
-            module.weights_host.detach(),
-            module._features,
-            list(module._settings.layout),
-            indices,
-            offsets,
-            int(module.pooling_mode),
-            int(BoundsCheckMode.WARNING),
-        )
-        return (*shared, *self.own_arguments(made, len(indices)))
+        tables, batch = module._tables(), module._batch(indices, offsets, weights, sizes)
+        tables = tables._replace(weights=tables.weights.detach(), layout=list(tables.layout))
+        grad = torch.randn(Lookups(tables, batch).shape).to(module._settings.output_dtype)
+        gradient = Gradient(grad, module._hyperparameters)
+        return (*tables, *batch, *self.own_arguments(module, batch, gradient))
 
     def samples(self):
         cases = {name: case for name, case in SAMPLES.items() if self.suits(case)}
@@ -127,71 +139,51 @@ class TableOp(Conformance):
         good = self.make(Case([(9, 8), (30, 8)], 6, 4, {"feature_table_map": [0, 0, 1]}))
         return [
             BadInput(message, (*good[:position], change(good[position]), *good[position + 1 :]))
-            for message, position, change in [
-                ("weights must be float32, float16 or bfloat16", 0, lambda t: t.double()),
-                ("weights must be 312 contiguous values", 0, lambda t: t.flatten()[1:]),
-                ("indices must be int32 or int64, but is float32", 3, lambda t: t.float()),
-                ("indices must be 1-D", 3, lambda t: t[None]),
-                ("offsets must have 3 * batch + 1 elements, but has 18", 4, lambda t: t[1:]),
-                ("offsets must have 3 * batch + 1 elements, but has 0", 4, lambda t: t[:0]),
+            for message, name, change in [
+                ("weights must be float32, float16 or bfloat16", "weights", lambda t: t.double()),
+                ("weights must be 312 contiguous values", "weights", lambda t: t.flatten()[1:]),
+                ("indices must be int32 or int64, but is float32", "indices", lambda t: t.float()),
+                ("indices must be 1-D", "indices", lambda t: t[None]),
+                (
+                    "offsets must have 3 * batch + 1 elements, but has 18",
+                    "offsets",
+                    lambda t: t[1:],
+                ),
+                ("offsets must have 3 * batch + 1 elements, but has 0", "offsets", lambda t: t[:0]),
             ]
+            for position in self.positions(name)
         ]
 
 
-class TestLookup(TableOp):
-    name = "_tbe_lookup"
-    mutated_arguments = (8,)
+class TestForward(TableOp):
+    name = "_tbe_forward"
+    groups = (Tables, Batch, ForwardOptions)
+    mutated_arguments = positions_in(name, "bad_count")
 
-    def own_arguments(self, made, lookups):
-        tables = made.tables
-        return (
-            tables.hyperparameters,
-            tables.bad_count,
-            made.grad.dtype,
-            None,
-            made.weights,
-            *made.variable,
-        )
+    def own_arguments(self, module, batch, gradient):
+        dtype = gradient.grad_output.dtype
+        return ForwardOptions(gradient.hyperparameters, module.bounds_check_warning, dtype, False)
 
-    def reference(self, *arguments):
-        output = Twin(self.made.module).forward(*arguments[3:5], *self.made.others)
-        return output.to(self.made.grad.dtype), arguments[7], torch.tensor([0])
+    def of_groups(self, tables, batch, options):
+        lookups = Lookups(tables, batch)
+        count = options.bad_count + lookups.bad_count()
+        return lookups.output().to(options.output_dtype), options.hyperparameters, count
 
 
 class TestUpdate(TableOp):
     name = "_tbe_update"
-    mutated_arguments = (0, 10, 16, 18)
-    contiguous_arguments = (0, 1, 7, 10, 16, 18, 20)
+    groups = (Tables, Batch, Gradient, OptimizerArguments)
+    trusted_arguments = (*TableOp.trusted_arguments, "step")
+    mutated_arguments = positions_in(name, "weights", "momentum1", "momentum2", "step")
 
-    def own_arguments(self, made, lookups):
-        tables, number = made.tables, made.module._settings.optimizer
-        return (
-            tables.hyperparameters,
-            made.grad,
-            number,
-            tables.state,
-            None,
-            made.weights,
-            *made.variable,
-            None,
-            tables.state2,
-            None,
-            tables.step,
-            None,
-            tables.labels,
-        )
+    def own_arguments(self, module, batch, gradient):
+        return *gradient, *module._optimizer_arguments(module.weights_host.dtype)
 
-    def reference(self, *arguments):
-        twin = Twin(self.made.module)
-        twin.step(*arguments[3:5], arguments[8], *self.made.others)
-        states = map(flat, zip(*twin.states, strict=True))
-        count = [] if arguments[18] is None else [torch.tensor([1])]
-        return [flat(twin.tables, arguments[0].dtype), *states, *count]
+    of_groups = staticmethod(updated)
 
 
 class TestSampleGradient(TableOp):
     name = "_tbe_sample_gradient"
-    index_arguments = (3, 4, 9)
     traced_samples = 1
 
     def suits(self, case):
@@ -200,13 +192,14 @@ class TestSampleGradient(TableOp):
     def draw_case(self, draw):
         return super().draw_case(draw, [PoolingMode.SUM, PoolingMode.MEAN])
 
-    def own_arguments(self, made, lookups):
-        wanted = (torch.arange(len(made.module.feature_table_map)) != 1).int()
-        return made.tables.hyperparameters, made.grad, wanted, None, *made.variable
+    def own_arguments(self, module, batch, gradient):
+        return *gradient, (torch.arange(len(module.feature_table_map)) != 1).int()
 
-    def reference(self, *arguments):
-        twin, sizes = Twin(self.made.module), self.made.others[2]
-        return twin.gradients(*arguments[3:5], arguments[8], None, arguments[9], sizes)[2].float()
+    def of_groups(self, tables, batch, gradient, wanted):
+        lookups = Lookups(tables, batch, backward=True)
+        result = lookups.gradients(gradient)[1]
+        result[lookups.positions[wanted[lookups.bag_features[lookups.bags]] == 0]] = 0
+        return result.float()
 
 
 class TestSparseGradient(TableOp):
@@ -223,29 +216,29 @@ class TestSparseGradient(TableOp):
         options = case.options | {"optimizer": EmbOptimType.NONE}
         return super().make(case._replace(options=options), *dtypes)
 
-    def own_arguments(self, made, lookups):
-        capacity = min(lookups, len(made.tables.weights))
-        return made.tables.hyperparameters, made.grad, capacity, made.weights, *made.variable
+    def own_arguments(self, module, batch, gradient):
+        return *gradient, min(len(batch.indices), len(module.weights_host))
 
-    def reference(self, *arguments):
-        twin = Twin(self.made.module)
-        dense = torch.cat(twin.gradients(*arguments[3:5], arguments[8], *self.made.others)[1])
-        used = torch.cat(twin.used).nonzero()[:, 0]
-        spare = arguments[9] - len(used)
+    def of_groups(self, tables, batch, gradient, capacity):
+        lookups = Lookups(tables, batch, backward=True)
+        dense = lookups.gradients(gradient)[0].view(-1, lookups.features[0][3])
+        used = [first + lookups.used(first) for _, first, _, _ in lookups.table_shapes()]
+        used = torch.cat([torch.arange(0), *used])
+        spare = capacity - len(used)
         values = torch.cat([dense[used], dense.new_zeros(spare, dense.shape[1])])
-        return torch.cat([used, used[:1].repeat(spare)]), values.to(arguments[0].dtype)
+        rows = torch.cat([used, used.new_full([spare], used[0] if len(used) else 0)])
+        return rows, values.to(tables.weights.dtype)
 
     def assert_close(self, actual, expected):
         """The rows may come in any order."""
         (rows, values), (their_rows, their_values) = actual, expected
         assert set(rows.tolist()) == set(their_rows.tolist())
+        assert values.shape == their_values.shape
+        shape = 1 + max(rows.tolist(), default=0), values.shape[1]
         summed = [
-            torch.zeros(self.made.tables.weights.shape, dtype=v.dtype).index_add(
-                0, r.cpu(), v.cpu()
-            )
+            torch.zeros(shape, dtype=v.dtype).index_add(0, r.cpu(), v.cpu())
             for r, v in (actual, expected)
         ]
-        assert values.shape == their_values.shape
         super().assert_close(*summed)
 
 
@@ -278,9 +271,9 @@ class TestCopyBlocks(Conformance):
         return self.make(sizes, draw(st.booleans()), draw(st.integers(0, 8)), dtype)
 
     def reference(self, target, source, starts, sizes, gather):
-        target = target.clone()
+        target, starts = target.clone(), starts.flatten().tolist()
         packed, buffer = (target, source) if gather else (source, target)
-        for block, start in zip(packed.split(sizes) if sizes else [], starts.tolist(), strict=True):
+        for block, start in zip(packed.view(-1).split(sizes) if sizes else [], starts, strict=True):
             placed = buffer[start:][: len(block)]
             block.copy_(placed) if gather else placed.copy_(block)
         return target

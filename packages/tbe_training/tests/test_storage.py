@@ -195,23 +195,13 @@ def test_what_0_2_0_saved_resumes_as_it_did(kind):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it was exported by torch 2.13")
-def test_what_0_1_0_exported_still_runs():
-    program = torch.export.load(SAVED / "0.1.0-exported.pt2")
+@pytest.mark.parametrize("release", ["0.1.0", "0.3.0"])
+def test_what_was_exported_still_runs(release):
+    program = torch.export.load(SAVED / f"{release}-exported.pt2")
     batch = program.example_inputs[0]
     twin = Twin(torch.load(SAVED / "0.1.0-module.pt", weights_only=False))
-    assert_close(program.module()(*batch), twin.forward(*batch))
-
-
-def test_the_ops_take_the_arguments_of_0_1_0(device):
-    module = build(SHAPES, device)
-    twin, batch = Twin(module), batch_for(module, 10)
-    tables = module._tables()
-    shared = (tables.weights, tables.features, [76, 12, 12, 8, 4], *batch, 0, 1)
-    values = torch.tensor([0.1, 0.01], device=device)
-    output, snapshot = torch.ops.oprack._tbe_lookup(*shared, values, tables.bad_count, None)
-    torch.ops.oprack._tbe_update(*shared, snapshot, output, 1, tables.state)
-    assert_close(output, twin.step(*batch, output))
-    twin.assert_same_state()
+    for each in (program, program.run_decompositions()):
+        assert_close(each.module()(*batch), twin.forward(*batch))
 
 
 @pytest.mark.parametrize("assign", [False, True])

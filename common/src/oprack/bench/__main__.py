@@ -6,7 +6,6 @@ import gc
 import json
 import runpy
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from oprack.core import list_plugins
 
 from .race import Result, run_row
-from .report import geometric_means, tables
+from .report import describe_run, geometric_means, tables
 from .rows import Row
 from .timing import copy_rate
 
@@ -31,10 +30,6 @@ def _find_rows(packages: Path, features: list[str]) -> list[tuple[str, Row]]:
         for feature in features or installed
         for row in runpy.run_path(str(files[feature]))["ROWS"]
     ]
-
-
-def _fbgemm_versions() -> dict[str, str]:
-    return {d.name: d.version for d in metadata.distributions() if "fbgemm" in (d.name or "")}
 
 
 def _report(record_file: Path, plot: Path) -> None:
@@ -74,7 +69,7 @@ def main() -> None:
         sys.exit("there is nothing to run: check --match and --rounds")
 
     rate = copy_rate(device)
-    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    run = describe_run()
     results = []
     for number, (feature, row) in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.op} {row.shape}", file=sys.stderr, flush=True)
@@ -82,12 +77,9 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
 
-    print(f"\n{card}, torch {torch.__version__}, copy rate {rate / 1e6:.2f} TB/s\n")
+    print(f"\n{run['device']}, torch {torch.__version__}, copy rate {rate / 1e6:.2f} TB/s\n")
     print(tables(results))
-    record = {
-        "device": card,
-        "torch": torch.__version__,
-        "wheels": {plugin.wheel: plugin.version for plugin in list_plugins()} | _fbgemm_versions(),
+    record = run | {
         "copy_rate_tb_per_s": rate / 1e6,
         "geometric_means": geometric_means(results),
         "rows": [dataclasses.asdict(result) for result in results],

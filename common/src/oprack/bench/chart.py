@@ -47,5 +47,5 @@ def chart(results: list[Result], device: str) -> Figure:
 
 
 def save_chart(results: list[Result], device: str, path: Path) -> None:
-    with rc_context({"svg.fonttype": "none"}):
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "oprack"}):
         chart(results, device).savefig(path)

@@ -1,10 +1,28 @@
 """Results as Markdown tables."""
 
+import re
 import statistics
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
 
 from .race import Result
 
 RIVALS = {"fbgemm": "FBGEMM", "torch": "PyTorch"}
+
+
+def describe_run() -> dict[str, Any]:
+    """The device and the versions, with which each benchmark's JSON starts."""
+    if torch.cuda.is_available():
+        device = torch.cuda.get_device_name()
+    else:
+        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        device = f"{(names or ['CPU'])[0]}, {torch.get_num_threads()} threads"
+    raced = re.compile("oprack|fbgemm|torchrec|transformers")
+    wheels = {d.name: d.version for d in metadata.distributions() if raced.match(d.name or "")}
+    return {"device": device, "torch": torch.__version__, "wheels": dict(sorted(wheels.items()))}
 
 
 def geometric_means(results: list[Result]) -> dict[str, dict[str, float]]:
@@ -33,7 +51,7 @@ def _megabytes(peaks: dict[str, int]) -> str:
 
 def _cells(result: Result) -> list[str]:
     ours = result.times["oprack"]
-    share = f"{result.floor_us / ours:.0%}"
+    share = f"{result.floor_us / ours:.0%}" if result.floor_us else "-"
     if result.flops:
         share += f", {result.flops / ours / 1e6:.0f} TFLOP/s"
     rivals = [
@@ -45,27 +63,38 @@ def _cells(result: Result) -> list[str]:
     return [result.op, result.shape, _figure(ours), *rivals, share, eager]
 
 
-def tables(results: list[Result]) -> str:
+def markdown(header: list[str], rows: list[list[str]], labels: int = 2) -> str:
+    """A table with aligned columns, of which all but the first `labels` hold numbers."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * w if i < labels else "-" * (w - 1) + ":" for i, w in enumerate(widths)]
+
+    def line(row: list[str]) -> str:
+        pairs = enumerate(zip(row, widths, strict=True))
+        return f"| {' | '.join(c.ljust(w) if i < labels else c.rjust(w) for i, (c, w) in pairs)} |"
+
+    return "\n".join(map(line, [header, rule, *rows]))
+
+
+def _table(results: list[Result]) -> str:
     rivals = [cell for name in RIVALS.values() for cell in (f"{name} µs", "Ratio")]
     header = ["Op", "Shape", "oprack µs", *rivals, "Share of floor", "Eager µs, same order"]
-    lines = []
+    rows = [_cells(result) for result in results]
+    if any(result.peak_bytes for result in results):
+        header.append("Peak MB, same order")
+        rows = [[*row, _megabytes(r.peak_bytes)] for row, r in zip(rows, results, strict=True)]
+    return markdown(header, rows)
+
+
+def tables(results: list[Result], suffix: str = "") -> str:
+    """A section for each wheel, whose heading ends in `suffix`."""
+    parts = []
     for wheel, means in geometric_means(results).items():
-        rows = [header, *(_cells(result) for result in results if result.wheel == wheel)]
-        if any(peaks := [result.peak_bytes for result in results if result.wheel == wheel]):
-            column = ["Peak MB, same order", *map(_megabytes, peaks)]
-            rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * w if i < 2 else "-" * (w - 1) + ":" for i, w in enumerate(widths)])
-        summary = ", ".join(f"{_ratio(mean)} {RIVALS[rival]}" for rival, mean in means.items())
-        counted = {r.op for r in results if r.wheel == wheel and r.in_mean}
-        partial = any(r.wheel == wheel and not r.in_mean for r in results)
-        scope = f" of the {', '.join(sorted(counted))} rows" * (partial and bool(counted))
-        lines += [f"### {wheel}", "", f"Geometric mean{scope}: {summary or 'none'}.", ""]
-        for row in rows:
-            cells = (
-                c.ljust(w) if i < 2 else c.rjust(w)
-                for i, (c, w) in enumerate(zip(row, widths, strict=True))
-            )
-            lines.append(f"| {' | '.join(cells)} |")
-        lines.append("")
-    return "\n".join(lines)
+        parts.append(f"### {wheel}{suffix}")
+        counted, others = (
+            [r for r in results if r.wheel == wheel and r.in_mean == m] for m in (True, False)
+        )
+        if summary := " and ".join(f"{_ratio(x)} {RIVALS[rival]}" for rival, x in means.items()):
+            parts.append(f"The geometric mean of this table is {summary}.")
+        parts += [_table(counted)] if counted else []
+        parts += ["These rows are not part of the mean.", _table(others)] if others else []
+    return "\n\n".join(parts) + "\n"

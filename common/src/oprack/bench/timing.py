@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from oprack.core.torch_internals import keep_gpu_busy
+
 Side = Callable[..., Any]
 InputSets = Sequence[tuple[Any, ...]]
 Timer = Callable[[], float]  # Takes one sample, in microseconds per call.
@@ -24,7 +26,7 @@ def _rotate(side: Side, sets: InputSets, calls: int) -> None:
 def _behind_sleep(work: Callable[[], None], sleep_microseconds: float) -> float:
     """The GPU time of `work`, which the host queues while the GPU is kept waiting."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(int(sleep_microseconds * _CYCLES_PER_MICROSECOND))
+    keep_gpu_busy(int(sleep_microseconds * _CYCLES_PER_MICROSECOND))
     start.record()
     work()
     end.record()

@@ -13,6 +13,8 @@ from hypothesis import strategies
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from oprack.core.torch_internals import keep_gpu_busy, schema_of
+
 from .description import Arguments as Arguments
 from .description import BadInput as BadInput
 from .hostile import Hostile
@@ -85,7 +87,7 @@ class Conformance(Hostile):
         if self.name.startswith("_"):
             pytest.skip("an internal op has no function")
         function = getattr(self.package, self.name)
-        names = [argument.name for argument in self.op._schema.arguments]
+        names = [argument.name for argument in schema_of(self.op).arguments]
         arguments = to_device(plain, device)
         by_name = function(**dict(zip(names, arguments, strict=False)))
         assert_same_bits(self.outcome(by_name, arguments), self.call(*to_device(plain, device)))
@@ -199,7 +201,7 @@ class Conformance(Hostile):
 
     def test_keywords_fx_and_torchscript(self, plain: Arguments, device: str) -> None:
         """Of `torch.ops.oprack.<name>`, as callers write it, without an overload."""
-        given = self.op._schema.arguments[: len(plain)]
+        given = schema_of(self.op).arguments[: len(plain)]
         parameters = ", ".join(f"{each.name}: {each.type.annotation_str}" for each in given)
         keywords = ", ".join(f"{each.name}={each.name}" for each in given)
         body = f"torch.ops.oprack.{self.name}({keywords})"
@@ -237,7 +239,7 @@ class Conformance(Hostile):
         with torch.cuda.stream(torch.cuda.Stream()):
             self.call(*to_device(source, "cuda"))  # Fills this stream's allocator cache.
             torch.cuda.synchronize()
-            torch.cuda._sleep(500_000_000)
+            keep_gpu_busy(500_000_000)
             for target, values in zip(tensors_in(late), tensors_in(source), strict=True):
                 target.copy_(values)
             actual = self.call(*late)

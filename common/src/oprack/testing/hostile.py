@@ -16,10 +16,21 @@ import pytest
 import torch
 from torch import Tensor
 
+from oprack.core.torch_internals import schema_of
+
 from .damage import damage
 from .description import Arguments, Description
 from .memory import assert_no_growth, fail_allocation_after, with_growing_memory
-from .tensors import as_bytes, assert_same_bits, map_tensors, tensors_in, to_device
+from .tensors import (
+    as_bytes,
+    assert_same_bits,
+    describe,
+    finite_parts,
+    map_tensors,
+    poisoned_allocations,
+    tensors_in,
+    to_device,
+)
 
 _REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 
@@ -66,14 +77,38 @@ class Hostile(Description):
             results += tensors_in(torch.autograd.grad(tracked, leaves, seeds, allow_unused=True))
         return [result.detach() for result in results]
 
+    def compare_accepted(
+        self, arguments: Arguments, actual: list[Tensor], expected: list[Tensor]
+    ) -> None:
+        """Compare the results of a damaged call, which may hold NaN or an infinity."""
+        self.assert_close(*finite_parts(actual, expected))
+
+    def check_accepted(self, arguments: Arguments) -> None:
+        if any(tensor.is_meta for tensor in tensors_in(arguments)):
+            zeros = map_tensors(partial(torch.zeros_like, device="cpu"), arguments)
+            assert describe(self.call(*arguments)) == describe(self.reference(*zeros))
+            return
+        on_cpu = to_device(arguments, "cpu")
+        expected = tensors_in(self.reference(*on_cpu))
+        with warnings.catch_warnings(), poisoned_allocations():
+            warnings.simplefilter("ignore")
+            actual = to_device(self.call(*arguments), "cpu")
+            self.package.check_errors()
+        assert describe(actual) == describe(expected)
+        if not all(map(torch.equal, map(as_bytes, actual), map(as_bytes, expected))):
+            self.compare_accepted(on_cpu, actual, expected)
+
     def test_generated_bad_input(
         self, device: str, pytestconfig: pytest.Config, record_property: Callable[..., None]
     ) -> None:
-        """Under a sanitizer, this also shows that every access stays in bounds."""
+        """Each call is refused, or gives the reference's results.
+
+        Under a sanitizer, this also shows that every access stays in bounds.
+        """
         plain, *others = (make() for make in self.samples().values())
         small = [plain, *(s for s in others if sum(t.numel() for t in tensors_in(s)) < 50_000)]
         expected = self.call(*to_device(plain, device))
-        names = [argument.name for argument in self.op._schema.arguments]
+        names = [argument.name for argument in schema_of(self.op).arguments]
         rng, refusals = random.Random(0), 0
         for trial in range(trials := pytestconfig.getoption("--bad-inputs")):
             arguments = list(to_device(rng.choice([plain, rng.choice(small)]), device))
@@ -81,10 +116,17 @@ class Hostile(Description):
                 at for at in range(len(arguments)) if names[at] not in self.trusted_arguments
             ]
             what = f"{damage(rng, arguments, positions)}, in trial {trial},"
+            untouched = map_tensors(Tensor.clone, tuple(arguments))
             call = partial(self.with_backward, *arguments)
             if is_refused(call, self.package, what):
                 refusals += 1
                 assert_same_bits(self.call(*to_device(plain, device)), expected)
+                continue
+            try:
+                self.check_accepted(untouched)
+            except Exception as error:
+                message = f"damage to {what} was accepted, but the reference does not agree"
+                raise AssertionError(message) from error
         assert refusals
         record_property("bad inputs", (device, trials, refusals))
 

@@ -10,7 +10,7 @@ from oprack.core import fbgemm_provider
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--large", action="store_true", help="run the tests above 2^31 elements")
+    parser.addoption("--large", action="store_true", help="run the largest and longest tests")
     parser.addoption("--fbgemm", action="store_true", help="run the comparisons with FBGEMM")
     parser.addoption("--soak", action="store_true", help="look for leaks over 100,000 calls")
     parser.addoption("--bad-inputs", type=int, default=100, help="how many to generate per op")
@@ -20,7 +20,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("--fbgemm") and fbgemm_provider() == "oprack":
         raise pytest.UsageError("--fbgemm needs FBGEMM itself, but oprack stands in for it")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
-    config.addinivalue_line("markers", "large: needs up to 70 GB of memory; run with --large")
+    config.addinivalue_line("markers", "large: needs minutes, or up to 70 GB; run with --large")
     config.addinivalue_line("markers", "fbgemm: needs FBGEMM installed; run with --fbgemm")
     config.addinivalue_line("markers", "soak: makes 100,000 calls; run with --soak")
     hypothesis.settings.register_profile(
@@ -49,7 +49,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
         trials, refusals = zip(*(row[1:] for row in counts if row[0] == where), strict=True)
         terminalreporter.write_line(
             f"generated bad input on {where}: {sum(trials)} calls in {len(trials)} tests; "
-            f"{sum(refusals)} refused, the rest still valid"
+            f"{sum(refusals)} refused, the rest equal to the reference"
         )
 
 

@@ -93,3 +93,14 @@ def poisoned_allocations() -> Iterator[None]:
     finally:
         _mallopt(_M_PERTURB, 0)
         torch.use_deterministic_algorithms(before)
+
+
+def finite_parts(actual: list[Tensor], expected: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Both lists with zeros for what is not finite, which must be in the same places."""
+    sides: tuple[list[Tensor], list[Tensor]] = [], []
+    for pair in zip(actual, expected, strict=True):
+        ours, theirs = (t.detach().to(torch.complex128).isfinite() for t in pair)
+        assert torch.equal(ours, theirs), "the values that are not finite are in other places"
+        for side, tensor in zip(sides, pair, strict=True):
+            side.append(tensor.where(ours, torch.zeros_like(tensor)) if not ours.all() else tensor)
+    return sides

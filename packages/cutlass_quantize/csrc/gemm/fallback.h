@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "gemm/problem.h"
+#include "gemm/gemm.h"
 #include "oprack/floats.h"
 
 namespace oprack {

@@ -1,4 +1,4 @@
-#include "oprack/fp8.cuh"
+#include "oprack/codecs/fp8.cuh"
 #include "oprack/launch.cuh"
 #include "quantize/cast.h"
 

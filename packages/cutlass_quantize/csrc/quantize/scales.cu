@@ -1,8 +1,7 @@
 // Each block finds the maxima of its part of the input, and a second kernel joins them.
-#include "oprack/fp8.cuh"
+#include "oprack/codecs/fp8.cuh"
 #include "oprack/launch.cuh"
 #include "quantize/scales.h"
-#include "quantize/team.cuh"
 
 namespace oprack {
 namespace {
@@ -29,7 +28,7 @@ __global__ void __launch_bounds__(kThreads) tensor_amax_kernel(FindScales p, flo
 #pragma unroll
     for (const Input& input : loaded) amax = fmaxf(amax, magnitude(input));
   }
-  amax = largest_in_team(amax, kThreads);
+  amax = largest_in_group(amax, kThreads);
   if (threadIdx.x == 0) maxima[blockIdx.x] = amax;
 }
 
@@ -70,15 +69,15 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void __launch_bounds__(kThreads)
-    set_scales_kernel(FindScales p, const float* maxima, int64_t count, int parts, int team) {
+    set_scales_kernel(FindScales p, const float* maxima, int64_t count, int parts, int group_size) {
   enter_kernel();
-  const int64_t i = global_thread() / team;
-  const int lane = threadIdx.x % team;
+  const int64_t i = global_thread() / group_size;
+  const int lane = threadIdx.x % group_size;
   float amax = 0;
-  for (int part = lane; i < count && part < parts; part += team) {
+  for (int part = lane; i < count && part < parts; part += group_size) {
     amax = fmaxf(amax, maxima[i * parts + part]);
   }
-  amax = largest_in_team(amax, team);
+  amax = largest_in_group(amax, group_size);
   if (i < count && lane == 0) p.set(i, amax);
 }
 
@@ -101,9 +100,9 @@ void launch_find_scales(const Gpu& gpu, const FindScales& p) {
       } else {
         launch(gpu, tensor_amax_kernel<T, kWidth>, parts, kThreads, p, maxima);
       }
-      const int team = power_of_two_within(parts, 1, kThreads);
-      launch(gpu, set_scales_kernel, ceil_div(count * team, kThreads), kThreads, p, maxima, count,
-             parts, team);
+      const int group_size = power_of_two_within(parts, 1, kThreads);
+      launch(gpu, set_scales_kernel, ceil_div(count * group_size, kThreads), kThreads, p, maxima,
+             count, parts, group_size);
     });
   });
 }

@@ -1,8 +1,8 @@
 // The first pass of the quantizers whose scale spans a whole tensor or column: finding it.
 #pragma once
 
+#include "oprack/codecs/fp8.h"
 #include "oprack/floats.h"
-#include "oprack/fp8.h"
 #include "oprack/gpu.h"
 
 namespace oprack {

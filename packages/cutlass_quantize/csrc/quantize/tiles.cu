@@ -1,7 +1,7 @@
-#include "oprack/fp8.cuh"
+#include "oprack/codecs/fp8.cuh"
 #include "oprack/launch.cuh"
-#include "quantize/team.cuh"
 #include "quantize/tiles.h"
+#include "quantize/tiles_plan.h"
 
 namespace oprack {
 namespace {
@@ -67,43 +67,42 @@ struct Block {
   }
 };
 
-// A team of threads shares a tile. What does not fit their registers is read twice.
+// One thread's vectors of a tile, for HeldShare.
+template <typename Tile, typename T, int kWidth>
+struct TileSource {
+  using Input = Vector<T, kWidth>;
+  const Tile* tile;
+  int first, stride;
+  int64_t end;
+
+  __device__ __forceinline__ int place(int i) const { return first + i * stride; }
+  __device__ __forceinline__ int step() const { return stride; }
+  __device__ __forceinline__ Input load(int64_t at) const {
+    const Matrix& input = tile->p.input;
+    const T* from = static_cast<const T*>(input.data) + tile->offset(at, input.stride);
+    return tile->holds(at) ? Input::load(from) : Input{};
+  }
+  __device__ __forceinline__ static Input values(const Input& loaded) { return loaded; }
+};
+
+// A group of threads shares a tile.
 template <typename Tile, typename T, int kWidth, int kHeld, __nv_fp8_interpretation_t kFormat>
 __global__ void __launch_bounds__(1024)
-    quantize_tiles_kernel(const __grid_constant__ QuantizeTiles p, int team) {
-  using Input = Vector<T, kWidth>;
+    quantize_tiles_kernel(const __grid_constant__ QuantizeTiles p, int group_size) {
   enter_kernel();
-  const int lane = threadIdx.x & (team - 1);
-  const int64_t index = global_thread() >> (__ffs(team) - 1);
+  const int lane = threadIdx.x & (group_size - 1);
+  const int64_t index = global_thread() >> (__ffs(group_size) - 1);
   const Tile tile(p, index);
-  const int first = lane * kWidth, step = team * kWidth;
-  const auto load = [&](int64_t at) {
-    const T* from = static_cast<const T*>(p.input.data) + tile.offset(at, p.input.stride);
-    return tile.holds(at) ? Input::load(from) : Input{};
-  };
-
-  Input held[kHeld];
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) held[i] = load(first + i * step);
-  float amax = 0;
-#pragma unroll 2
-  for (int64_t at = first + kHeld * step; at < tile.end; at += step) {
-    amax = fmaxf(amax, magnitude(load(at)));
-  }
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) amax = fmaxf(amax, magnitude(held[i]));
-  amax = largest_in_team(amax, team);
+  HeldShare<TileSource<Tile, T, kWidth>, kHeld> share;
+  share.load({&tile, lane * kWidth, group_size * kWidth, tile.end});
+  const float amax = largest_in_group(share.find_amax(), group_size);
   if (index >= p.tiles_down * p.tiles_across) return;
 
   tile.quantize(amax, lane == 0, [&](auto rescale) {
-    const auto store = [&](int64_t at, const Input& values) {
+    share.each(tile.end, [&](int64_t at, const Vector<T, kWidth>& values) {
       if (!tile.holds(at)) return;
       quantize<kFormat>(values, rescale).store(p.output + tile.offset(at, p.input.width));
-    };
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) store(first + i * step, held[i]);
-#pragma unroll 1
-    for (int64_t at = first + kHeld * step; at < tile.end; at += step) store(at, load(at));
+    });
   });
 }
 

@@ -9,7 +9,7 @@ namespace oprack {
 
 struct GemmArguments {
   CUtensorMap x, w, out, scales, zeros;
-  Gemm problem;  // For a flipped tile, with m and n, and x and w, swapped; not so its scales.
+  Gemm problem;  // If the tile swaps A and B, so are m and n, and x and w, but not the scales.
   GemmPlan plan;
   int stages;
   int x_rows, w_rows;  // That a stage loads. Results for any others are never stored.

@@ -46,17 +46,17 @@ class Epilogue {
     if (a_.plan.split > 1) join(sums);
     wait_for_buffers();
 #pragma unroll
-    for (int first = 0; first < kAllPieces; first += kBuffers) {
-      uint32_t rounded[kBuffers][kPieceTokens / 4];
+    for (int first = 0; first < kAllSubtiles; first += kBuffers) {
+      uint32_t rounded[kBuffers][kSubtileTokens / 4];
 #pragma unroll
-      for (int i = 0; i < kBuffers && first + i < kAllPieces; ++i)
+      for (int i = 0; i < kBuffers && first + i < kAllSubtiles; ++i)
         round(sums, first + i, rounded[i]);
       if (first > 0) wait_for_buffers();
 #pragma unroll
-      for (int i = 0; i < kBuffers && first + i < kAllPieces; ++i) lay_out(rounded[i], i);
+      for (int i = 0; i < kBuffers && first + i < kAllSubtiles; ++i) lay_out(rounded[i], i);
       cute::tma_store_fence();
       sync_warpgroup();
-      if (warp_ < min(kBuffers, kAllPieces - first) && owns(first + warp_))
+      if (warp_ < min(kBuffers, kAllSubtiles - first) && owns(first + warp_))
         store(work, first + warp_);
     }
   }
@@ -67,10 +67,11 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kPieceTokens = kTile.piece_tokens(), kPieces = kTile.tokens / kPieceTokens;
-  static constexpr bool kScales = kTile.math != Math::kFp8Blocks;  // Those have been applied.
-  static constexpr int kAllPieces = kStrips * kPieces, kBuffers = kTile.piece_buffers();
-  static constexpr int kMultipliers = kTile.warpgroups() * kWarpgroup;
+  static constexpr int kSubtileTokens = kTile.subtile_tokens(),
+                       kSubtiles = kTile.tokens / kSubtileTokens;
+  static constexpr bool kScales = !kTile.policies.scales_blocks();  // Those have been applied.
+  static constexpr int kAllSubtiles = kStrips * kSubtiles, kBuffers = kTile.subtile_buffers();
+  static constexpr int kConsumerThreads = kTile.warpgroups() * kWarpgroup;
 
   __device__ __forceinline__ static int thread() { return threadIdx.x % kWarpgroup; }
   __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
@@ -95,66 +96,66 @@ class Epilogue {
     return __uint_as_float(a_.problem.bias_dtype == DType::kFloat32 ? bits : bits << 16);
   }
 
-  // The blocks that split k take turns at the pieces.
-  __device__ __forceinline__ bool owns(int piece) const {
-    return ((warpgroup_ * kAllPieces + piece) & (a_.plan.split - 1)) == place_.part;
+  // The blocks that split k take turns at the subtiles.
+  __device__ __forceinline__ bool owns(int subtile) const {
+    return ((warpgroup_ * kAllSubtiles + subtile) & (a_.plan.split - 1)) == place_.part;
   }
 
-  // Each block lays its sums where the stages were, and each piece's owner adds them up in order.
+  // Each block lays its sums where the stages were, and each subtile's owner adds them up in order.
   __device__ __forceinline__ void join(Strips& sums) const {
     using Value = typename Sums<kTile>::Value;
     struct alignas(16) Four {
       Value values[4];
     };
-    constexpr int kFours = Sums<kTile>::kCount / 4, kFoursOfPiece = kFours / kPieces;
+    constexpr int kFours = Sums<kTile>::kCount / 4, kFoursOfSubtile = kFours / kSubtiles;
     Four* const mine = reinterpret_cast<Four*>(Pipeline<kTile>::stages()) + threadIdx.x;
-    cutlass::arch::NamedBarrier::sync(kMultipliers, 0);
+    cutlass::arch::NamedBarrier::sync(kConsumerThreads, 0);
 #pragma unroll
     for (int i = 0; i < kStrips * kFours; ++i) {
       const Value* from = sums[i / kFours].values + i % kFours * 4;
-      mine[i * kMultipliers] = {{from[0], from[1], from[2], from[3]}};
+      mine[i * kConsumerThreads] = {{from[0], from[1], from[2], from[3]}};
     }
     share_with_cluster();
 #pragma unroll
-    for (int i = 0; i < kAllPieces; ++i) {
+    for (int i = 0; i < kAllSubtiles; ++i) {
       if (!owns(i)) continue;
-      Value* const to = sums[i / kPieces].values + i % kPieces * kFoursOfPiece * 4;
+      Value* const to = sums[i / kSubtiles].values + i % kSubtiles * kFoursOfSubtile * 4;
 #pragma unroll
-      for (int j = 0; j < kFoursOfPiece * 4; ++j) to[j] = 0;
+      for (int j = 0; j < kFoursOfSubtile * 4; ++j) to[j] = 0;
 #pragma unroll 1
       for (int part = 0; part < a_.plan.split; part += 2) {
-        Four fours[2][kFoursOfPiece];
+        Four fours[2][kFoursOfSubtile];
 #pragma unroll
-        for (int j = 0; j < 2 * kFoursOfPiece; ++j) {
+        for (int j = 0; j < 2 * kFoursOfSubtile; ++j) {
           const int rank = (part + j % 2) * a_.plan.pair() + place_.in_pair;
           const Four* theirs = static_cast<const Four*>(__cluster_map_shared_rank(mine, rank));
-          fours[j % 2][j / 2] = theirs[(i * kFoursOfPiece + j / 2) * kMultipliers];
+          fours[j % 2][j / 2] = theirs[(i * kFoursOfSubtile + j / 2) * kConsumerThreads];
         }
 #pragma unroll
-        for (int j = 0; j < kFoursOfPiece * 4; ++j) {
+        for (int j = 0; j < kFoursOfSubtile * 4; ++j) {
           to[j] += fours[0][j / 4].values[j % 4] + fours[1][j / 4].values[j % 4];
         }
       }
     }
   }
 
-  // A piece, as it lies in the output.
-  static constexpr int kRows = kTile.flipped() ? kMmaChannels : kPieceTokens;
-  static constexpr int kColumns = kTile.flipped() ? kPieceTokens : kMmaChannels;
+  // A subtile, as it lies in the output.
+  static constexpr int kRows = kTile.swaps_ab() ? kMmaChannels : kSubtileTokens;
+  static constexpr int kColumns = kTile.swaps_ab() ? kSubtileTokens : kMmaChannels;
 
   // Where a buffer keeps an element, under TMA's swizzle.
   __device__ __forceinline__ uint16_t* element(int buffer, unsigned row, unsigned column) const {
     const unsigned swizzle = row * kColumns * 2 / kSlabBytes % (kColumns / 8);
-    uint8_t* start = shared_memory() + (warpgroup_ * kBuffers + buffer) * kTile.piece_bytes();
+    uint8_t* start = shared_memory() + (warpgroup_ * kBuffers + buffer) * kTile.subtile_bytes();
     return reinterpret_cast<uint16_t*>(start) + row * kColumns + (column ^ swizzle * 8);
   }
 
-  __device__ __forceinline__ void round(const Strips& sums, int piece,
-                                        uint32_t (&pairs)[kPieceTokens / 4]) const {
-    const int strip = piece / kPieces;
+  __device__ __forceinline__ void round(const Strips& sums, int subtile,
+                                        uint32_t (&pairs)[kSubtileTokens / 4]) const {
+    const int strip = subtile / kSubtiles;
 #pragma unroll
-    for (int i = 0; i < kPieceTokens / 4; ++i) {
-      const int j = piece % kPieces * kPieceTokens / 8 + i / 2, h = i % 2;
+    for (int i = 0; i < kSubtileTokens / 4; ++i) {
+      const int j = subtile % kSubtiles * kSubtileTokens / 8 + i / 2, h = i % 2;
       float2 values{sums[strip][4 * j + 2 * h], sums[strip][4 * j + 2 * h + 1]};
       if constexpr (kScales) {
         const float2 by =
@@ -168,33 +169,34 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void lay_out(const uint32_t (&pairs)[kPieceTokens / 4],
+  __device__ __forceinline__ void lay_out(const uint32_t (&pairs)[kSubtileTokens / 4],
                                           int buffer) const {
     using Store =
-        std::conditional_t<kTile.flipped(), cute::SM90_U32x4_STSM_N, cute::SM90_U16x8_STSM_T>;
+        std::conditional_t<kTile.swaps_ab(), cute::SM90_U32x4_STSM_N, cute::SM90_U16x8_STSM_T>;
 #pragma unroll
-    for (int i = 0; i < kPieceTokens / 4; i += 4) {
+    for (int i = 0; i < kSubtileTokens / 4; i += 4) {
       // Each 8 lanes give the rows of one 8 by 8 matrix.
       const unsigned token = 4 * i + lane() / 16 * 8, channel = warp_ * 16 + lane() / 8 % 2 * 8;
-      uint16_t* to = kTile.flipped() ? element(buffer, channel + lane() % 8, token)
-                                     : element(buffer, token + lane() % 8, channel);
+      uint16_t* to = kTile.swaps_ab() ? element(buffer, channel + lane() % 8, token)
+                                      : element(buffer, token + lane() % 8, channel);
       Store::copy(pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3],
                   *reinterpret_cast<cute::uint128_t*>(to));
     }
   }
 
-  // Each warp writes the piece in its buffer. TMA stops at the edges of the output, but not at the
-  // end of a group.
-  __device__ __forceinline__ void store(const Work& work, int piece) const {
+  // Each warp writes the subtile in its buffer. TMA stops at the edges of the output, but not at
+  // the end of a group.
+  __device__ __forceinline__ void store(const Work& work, int subtile) const {
     const Gemm& p = a_.problem;
-    const int token = work.token + piece % kPieces * kPieceTokens,
-              channel = first_channel(work, piece / kPieces);
+    const int token = work.token + subtile % kSubtiles * kSubtileTokens,
+              channel = first_channel(work, subtile / kSubtiles);
     if (token >= work.token_end || channel >= p.n) return;
-    const int top = kTile.flipped() ? channel : token, left = kTile.flipped() ? token : channel;
-    const int bottom = kTile.flipped() ? p.n : work.token_end, width = kTile.flipped() ? p.m : p.n;
+    const int top = kTile.swaps_ab() ? channel : token, left = kTile.swaps_ab() ? token : channel;
+    const int bottom = kTile.swaps_ab() ? p.n : work.token_end,
+              width = kTile.swaps_ab() ? p.m : p.n;
     if (!a_.out_is_mapped) {
       copy<uint16_t>(top, bottom, left, width);
-    } else if (!kTile.flipped() && top + kRows > bottom && bottom < p.m) {
+    } else if (!kTile.swaps_ab() && top + kRows > bottom && bottom < p.m) {
       copy<uint4>(top, bottom, left, width);
     } else if (lane() == 0) {
       cute::SM90_TMA_STORE_2D::copy(&a_.out, element(warp_, 0, 0), left, top);

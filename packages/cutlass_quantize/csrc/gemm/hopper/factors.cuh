@@ -1,4 +1,4 @@
-// Block scales for the heavy tiles, whose multiplying warps have no time to gather and multiply
+// Block scales for the heavy tiles, whose consumer warps have no time to gather and multiply
 // them. Two spare warps do that, one for each warpgroup, and leave one vector for each thread.
 #pragma once
 
@@ -44,7 +44,7 @@ class FactorLoader {
     T x[kRows], w;
   };
 
-  // The tile is flipped, and lies within one block of w.
+  // The tile swaps A and B, and lies within one block of w.
   __device__ __forceinline__ OfLane<int> offsets_of(const Work& work) const {
     const Gemm& p = a_.problem;
     const int lane = threadIdx.x % kWarp;

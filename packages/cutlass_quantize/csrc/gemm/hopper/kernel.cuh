@@ -11,20 +11,20 @@
 #include "gemm/hopper/epilogue.cuh"
 #include "gemm/hopper/factors.cuh"
 #include "gemm/hopper/loader.cuh"
-#include "gemm/hopper/multiplier.cuh"
-#include "gemm/hopper/widen.cuh"
+#include "gemm/hopper/mainloop.cuh"
+#include "gemm/hopper/upconvert.cuh"
 
 namespace oprack {
 
-template <Tile kTile, typename Widener = void>
+template <Tile kTile, typename Upconverter = void>
 __device__ __forceinline__ void multiply_tiles(const GemmArguments& a, const ClusterPlace& place,
                                                int warp) {
-  Multiplier<kTile, Widener> multiplier(a, place, warp / kWarpsOfGroup);
+  Mainloop<kTile, Upconverter> mainloop(a, place, warp / kWarpsOfGroup);
   Epilogue<kTile> epilogue(a, place, warp);
   Sums<kTile> sums[kTile.strips()];
   cudaGridDependencySynchronize();
-  for (Work work; multiplier.next(work);) {
-    multiplier.run(sums, [&] { epilogue.begin(work); });
+  for (Work work; mainloop.next(work);) {
+    mainloop.run(sums, [&] { epilogue.begin(work); });
     epilogue.finish(work, sums);
   }
   epilogue.drain();
@@ -36,9 +36,9 @@ template <Tile kTile, typename Scale>
 __device__ __forceinline__ void multiply_int4_tiles(const GemmArguments& a,
                                                     const ClusterPlace& place, int warp) {
   if (kTile.depth() >> a.group_shift <= 1) {
-    multiply_tiles<kTile, Widener<kTile, Scale, true>>(a, place, warp);
+    multiply_tiles<kTile, Upconverter<kTile, Scale, true>>(a, place, warp);
   } else {
-    multiply_tiles<kTile, Widener<kTile, Scale, false>>(a, place, warp);
+    multiply_tiles<kTile, Upconverter<kTile, Scale, false>>(a, place, warp);
   }
 }
 
@@ -46,21 +46,26 @@ template <Tile kTile>
 __device__ __forceinline__ void prefetch_maps(const GemmArguments& a) {
   cute::prefetch_tma_descriptor(&a.w);
   cute::prefetch_tma_descriptor(&a.x);
-  if constexpr (has_int4_weights(kTile.math)) {
+  if constexpr (kTile.policies.upconverts()) {
     cute::prefetch_tma_descriptor(&a.scales);
     cute::prefetch_tma_descriptor(&a.zeros);
   }
   if (a.out_is_mapped) cute::prefetch_tma_descriptor(&a.out);
 }
 
-template <Math kMath, int kChannels, int kTokens>
-inline constexpr Tile kTileOf{kMath, kChannels, kTokens};
+// A kernel cannot have a struct as a template argument, so it takes the parts of its tile.
+template <Element kX, Element kW, Scaling kScaling, Accumulation kAccumulation, int kChannels,
+          int kTokens>
+inline constexpr Tile kTileOf{{{kX, kW}, kScaling, kAccumulation}, kChannels, kTokens};
 
-template <Math kMath, int kChannels, int kTokens>
-__global__ void __launch_bounds__((kTileOf<kMath, kChannels, kTokens>.threads()),
-                                  (kTileOf<kMath, kChannels, kTokens>.light() ? 2 : 1))
+template <Element kX, Element kW, Scaling kScaling, Accumulation kAccumulation, int kChannels,
+          int kTokens>
+__global__ void __launch_bounds__(
+    (kTileOf<kX, kW, kScaling, kAccumulation, kChannels, kTokens>.threads()),
+    (kTileOf<kX, kW, kScaling, kAccumulation, kChannels, kTokens>.light() ? 2 : 1))
     gemm_kernel(const __grid_constant__ GemmArguments a) {
-  constexpr Tile kTile{kMath, kChannels, kTokens};
+  constexpr Tile kTile = kTileOf<kX, kW, kScaling, kAccumulation, kChannels, kTokens>;
+  static_assert(kTile.policies.valid());
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);  // The compiler then knows it uniform.
   const int warpgroup = warp / kWarpsOfGroup;
   const ClusterPlace place(a, kTile.depth());
@@ -75,14 +80,14 @@ __global__ void __launch_bounds__((kTileOf<kMath, kChannels, kTokens>.threads())
 
   // A heavy block shares out the 168 registers that each of its threads starts with.
   constexpr int kLoaderRegisters = kTile.has_factors() ? 56 : 40;
-  constexpr int kMultiplierRegisters = (3 * 168 - kLoaderRegisters) / 2;
+  constexpr int kConsumerRegisters = (3 * 168 - kLoaderRegisters) / 2;
 
   if (warpgroup < kTile.warpgroups()) {
     if (warp == 0 && cute::elect_one_sync()) prefetch_maps<kTile>(a);
     if (warpgroup == 0) Pipeline<kTile>(a, place).initialize(warp);
     start_together();
-    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_alloc<kMultiplierRegisters>();
-    if constexpr (!has_int4_weights(kMath)) {
+    if constexpr (kTile.heavy()) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if constexpr (!kTile.policies.upconverts()) {
       multiply_tiles<kTile>(a, place, warp);
     } else if (a.problem.int4.dtype == DType::kBFloat16) {
       multiply_int4_tiles<kTile, BFloat16>(a, place, warp);
@@ -103,9 +108,12 @@ __global__ void __launch_bounds__((kTileOf<kMath, kChannels, kTokens>.threads())
   }
 }
 
-template <Math kMath, int kChannels, int kTokens>
+template <Tile kTile>
 const void* gemm_kernel_of() {
-  return reinterpret_cast<const void*>(&gemm_kernel<kMath, kChannels, kTokens>);
+  constexpr GemmPolicies kIts = kTile.policies;
+  return reinterpret_cast<const void*>(
+      &gemm_kernel<kIts.operands.x, kIts.operands.w, kIts.scaling, kIts.accumulation,
+                   kTile.channels, kTile.tokens>);
 }
 
 }  // namespace oprack

@@ -1,10 +1,8 @@
 #include <cudaTypedefs.h>
 
-#include <array>
 #include <cute/arch/copy_sm90.hpp>
 #include <utility>
 
-#include "gemm/compiled_tiles.h"
 #include "gemm/hopper/arguments.cuh"
 #include "oprack/launch.cuh"
 
@@ -49,13 +47,9 @@ CUtensorMap map_of(const Matrix& matrix, int element_bytes, int box_rows, int bo
 
 // Each kernel is loaded, and allowed all of an SM's shared memory, at its first use on a device.
 const void* ready_kernel(const Gpu& gpu, const Tile& tile) {
-  static const auto kernels = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return std::array{gemm_kernel_of<kTiles[kIndex].tile.math, kTiles[kIndex].tile.channels,
-                                     kTiles[kIndex].tile.tokens>()...};
-  }(std::make_index_sequence<std::size(kTiles)>{});
-  static std::atomic<uint64_t> ready_on[std::size(kTiles)];
-  const size_t index = std::ranges::find(kTiles, tile, &TileCost::tile) - kTiles;
-  const void* kernel = kernels.at(index);
+  static std::atomic<uint64_t> ready_on[kTileCount];
+  const size_t index = std::ranges::find(kTiles, tile) - kTiles;
+  const void* kernel = gemm_kernels[index];
   if (!(ready_on[index] >> gpu.device & 1)) {
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     kSharedBytesOfSm - kReservedBytesOfBlock));
@@ -72,11 +66,11 @@ int shift_for(int columns, int k) {
 void describe_scales(GemmArguments& a) {
   const Gemm& p = a.problem;
   const Tile& tile = a.plan.tile;
-  if (p.math == Math::kFp8Blocks) {
+  if (p.policies.scales_blocks()) {
     a.group_shift = shift_for(p.x_blocks.depth, p.k);
     a.scale_bytes =
         round_up((tile.x_block_scales() + tile.w_block_scales()) * sizeof(float), kVectorBytes);
-  } else if (has_int4_weights(p.math)) {
+  } else if (p.policies.upconverts()) {
     a.group_shift = shift_for(p.int4.size, p.k);
     const int groups = std::max(tile.depth() >> a.group_shift, 1);
     const int bytes = p.int4.dtype == DType::kFloat32 ? 4 : 2;
@@ -88,16 +82,16 @@ void describe_scales(GemmArguments& a) {
 
 // Measured on an H100. Weights that few tokens need are read at about one time, and should not push
 // the tokens out of L2. A longer prefetch holds up the loads behind it.
-void plan_cache_use(GemmArguments& a, const Gemm& p) {
+void set_cache_hints(GemmArguments& a, const Gemm& p) {
   using Hint = cute::TMA::CacheHintSm90;
   const Tile& tile = a.plan.tile;
   const int tokens = p.m / p.groups.count;
   a.x_cache_hint = a.w_cache_hint = uint64_t(Hint::EVICT_NORMAL);
   if (tokens <= 512) {
-    (tile.flipped() ? a.x_cache_hint : a.w_cache_hint) = uint64_t(Hint::EVICT_FIRST);
+    (tile.swaps_ab() ? a.x_cache_hint : a.w_cache_hint) = uint64_t(Hint::EVICT_FIRST);
   }
-  if (tokens <= 64 && !tile.flipped()) {
-    a.prefetched = (has_int4_weights(p.math) ? 256 : 512) / tile.channels;
+  if (tokens <= 64 && !tile.swaps_ab()) {
+    a.prefetched = (p.policies.upconverts() ? 256 : 512) / tile.channels;
   }
   a.band = 2048 / (tile.tokens << (a.plan.share == Share::kWeights));
 }
@@ -107,13 +101,13 @@ void plan_cache_use(GemmArguments& a, const Gemm& p) {
 void launch_gemm(const Gpu& gpu, const Gemm& p, const GemmPlan& plan) {
   const Tile& tile = plan.tile;
   GemmArguments a{.problem = p, .plan = plan};
-  if (tile.flipped()) {
+  if (tile.swaps_ab()) {
     std::swap(a.problem.m, a.problem.n);
     std::swap(a.problem.x, a.problem.w);
   }
   a.pair_shift = plan.pair() - 1;
   a.split_shift = std::countr_zero(unsigned(plan.split));
-  plan_cache_use(a, p);
+  set_cache_hints(a, p);
   // Each half of a shared operand starts at a multiple of 8 rows, where the swizzle repeats.
   const bool shares_x = plan.share == Share::kTokens, shares_w = plan.share == Share::kWeights;
   a.x_rows = std::min<int64_t>(tile.tokens, round_up(a.problem.x.rows, shares_x ? 16 : 1));
@@ -123,8 +117,8 @@ void launch_gemm(const Gpu& gpu, const Gemm& p, const GemmPlan& plan) {
   a.out_is_mapped = p.output_is_aligned();
   if (a.out_is_mapped) {
     const Matrix out{p.out, p.m, p.n, p.n};
-    a.out = tile.flipped() ? map_of(out, 2, kMmaChannels, tile.piece_tokens())
-                           : map_of(out, 2, tile.piece_tokens(), kMmaChannels);
+    a.out = tile.swaps_ab() ? map_of(out, 2, kMmaChannels, tile.subtile_tokens())
+                            : map_of(out, 2, tile.subtile_tokens(), kMmaChannels);
   }
   describe_scales(a);
 

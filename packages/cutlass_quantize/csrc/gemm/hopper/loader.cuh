@@ -68,7 +68,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_stage(int step) const {
-    constexpr bool kInt4 = has_int4_weights(kTile.math);
+    constexpr bool kInt4 = kTile.policies.upconverts();
     if (step == place_.first_step) pipeline_.work() = work_;
     pipeline_.expect(a_.x_rows * kTile.x_row_bytes() + a_.w_rows * kTile.w_row_bytes() +
                      (kInt4 ? a_.scale_bytes : 0));
@@ -112,10 +112,10 @@ class Loader {
       };
 #pragma unroll
       for (int i = 0; i * kWarp < kTile.x_block_scales(); ++i) {
-        offsets.x[i] = p.x_blocks.first_of(row_of(!kTile.flipped(), i * kWarp + lane));
+        offsets.x[i] = p.x_blocks.first_of(row_of(!kTile.swaps_ab(), i * kWarp + lane));
       }
       offsets.w = p.w_blocks.first_of(
-          row_of(kTile.flipped(), lane % kTile.w_block_scales() * kMmaChannels));
+          row_of(kTile.swaps_ab(), lane % kTile.w_block_scales() * kMmaChannels));
     }
     return offsets;
   }

@@ -1,4 +1,4 @@
-// The ring of shared-memory stages between the loading warp and the multiplying warpgroups.
+// The ring of shared-memory stages between the loading warp and the consumer warpgroups.
 #pragma once
 
 #include <cutlass/arch/barrier.h>

@@ -11,9 +11,9 @@ namespace oprack {
 
 // A thread's share of 64 channels by all tokens. `values[4 * j + 2 * h + i]` is for channel
 // `16 * warp + lane / 4 + 8 * h` and token `8 * j + 2 * (lane % 4) + i`.
-template <Tile kTile>
-struct Sums {
-  using Value = std::conditional_t<kTile.math == Math::kInt8, uint32_t, float>;
+template <Tile kTile, bool kIntegers>
+struct Fragment {
+  using Value = std::conditional_t<kIntegers, uint32_t, float>;
   static constexpr int kCount = kTile.tokens / 2;
   Value values[kCount] = {};
 
@@ -23,7 +23,7 @@ struct Sums {
   }
 
   __device__ __forceinline__ float operator[](int i) const {
-    if constexpr (kTile.math == Math::kInt8) {
+    if constexpr (kIntegers) {
       return static_cast<int32_t>(values[i]);
     } else {
       return values[i];
@@ -36,6 +36,12 @@ struct Sums {
     for (Value& value : values) cute::warpgroup_fence_operand(value);
   }
 };
+
+// What the tensor cores add up, and what the epilogue gets. They differ only if promoted.
+template <Tile kTile>
+using Products = Fragment<kTile, kTile.policies.operands.x == Element::kInt8>;
+template <Tile kTile>
+using Sums = std::conditional_t<kTile.policies.promotes(), Fragment<kTile, false>, Products<kTile>>;
 
 // Rows of 128 swizzled bytes in shared memory, in a slab that starts on a 1024-byte boundary.
 struct Slab {
@@ -57,22 +63,23 @@ inline constexpr int kMmaBytes = 32;
 
 template <Tile kTile>
 struct Wgmma {
+  static constexpr Element kX = kTile.policies.operands.x;
   using Input = std::conditional_t<
-      kTile.math == Math::kInt8, int8_t,
-      std::conditional_t<kTile.math == Math::kBf16Int4, cute::bfloat16_t, cute::float_e4m3_t>>;
-  using Sum = std::conditional_t<kTile.math == Math::kInt8, int32_t, float>;
+      kX == Element::kInt8, int8_t,
+      std::conditional_t<kX == Element::kBf16, cute::bfloat16_t, cute::float_e4m3_t>>;
+  using Sum = std::conditional_t<kX == Element::kInt8, int32_t, float>;
   using Shape = cute::tuple<cute::_64, cute::Int<kTile.tokens>, cute::_32>;
   using Each = std::make_integer_sequence<int, Sums<kTile>::kCount>;
 
   // sums = w @ x^T, added to the old sums if `add`.
-  __device__ __forceinline__ static void issue(uint64_t w, uint64_t x, Sums<kTile>& sums,
+  __device__ __forceinline__ static void issue(uint64_t w, uint64_t x, Products<kTile>& sums,
                                                bool add) {
     using Op = decltype(cute::SM90::GMMA::ss_op_selector<Input, Input, Sum, Shape>());
     spread<Op>(Each{}, sums, add, w, x);
   }
 
   __device__ __forceinline__ static void issue(const uint32_t (&w)[4], uint64_t x,
-                                               Sums<kTile>& sums, bool add) {
+                                               Products<kTile>& sums, bool add) {
     using Op = decltype(cute::SM90::GMMA::rs_op_selector<Input, Input, Sum, Shape>());
     spread<Op>(Each{}, sums, add, w[0], w[1], w[2], w[3], x);
   }
@@ -80,7 +87,7 @@ struct Wgmma {
  private:
   template <typename Op, int... kIndex, typename... Operands>
   __device__ __forceinline__ static void spread(std::integer_sequence<int, kIndex...>,
-                                                Sums<kTile>& sums, bool add,
+                                                Products<kTile>& sums, bool add,
                                                 const Operands&... operands) {
     Op::fma(operands..., sums.values[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
   }

@@ -47,7 +47,7 @@ class WorkFinder {
     // TMA is slower over a row past the end than over a real one. So the last tile
     // moves back to end with its group, and writes some results a second time, with the same bits.
     int token = down * kTile.tokens, channel = across * kTile.channels;
-    if constexpr (kTile.flipped()) {
+    if constexpr (kTile.swaps_ab()) {
       channel = min(channel, max(a_.problem.n - kTile.channels, 0));
     } else {
       token = min(token, max(rows - kTile.tokens, 0));

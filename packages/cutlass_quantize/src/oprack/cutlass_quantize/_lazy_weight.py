@@ -5,7 +5,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._runtime.torch_internals import (
+    make_wrapper_subclass,
+    no_torch_function,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -23,7 +30,7 @@ class LazyWeight(Tensor):
 
     _compute: Callable[[], Tensor]
     _is_hf_initialized = True  # Or transformers would try to fill it with random values.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(
@@ -33,7 +40,7 @@ class LazyWeight(Tensor):
         dtype: torch.dtype,
         device: torch.device,
     ) -> Any:
-        weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        weight: Any = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         weight._compute = compute
         return weight
 
@@ -45,7 +52,7 @@ class LazyWeight(Tensor):
         if op is torch.ops.aten.detach.default:
             (weight,) = arguments
             return cls(weight._compute, weight.shape, weight.dtype, weight.device)
-        schema = op._schema.arguments
+        schema = schema_of(op).arguments
         given = dict(zip((each.name for each in schema), arguments, strict=False)) | keywords
         written = [
             given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.types import Device
 
 from ._lazy_weight import LazyWeight
@@ -113,8 +112,7 @@ class _FrozenLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         leading, bias = input.shape[:-1], self.bias
-        if forward_ad._current_level >= 0:
-            refuse_forward_mode(type(self).__name__, input, bias)
+        refuse_forward_mode(type(self).__name__, input, bias)
         x = input.flatten(0, -2) if leading else input.unsqueeze(0)
         if torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)

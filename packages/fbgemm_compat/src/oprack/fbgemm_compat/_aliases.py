@@ -7,6 +7,7 @@ import torch
 
 from ._discovery import MissingWheelError, PluginError, get_op, list_plugins, load_all
 from ._missing import OPS, lacks
+from ._torch_internals import OpNamespace, add_to_namespace, schema_of
 
 _library = torch.library.Library("fbgemm", "FRAGMENT")
 
@@ -25,7 +26,7 @@ def _why_absent(name: str) -> str:
     return lacks(next((feature for feature in OPS if name in OPS[feature]), "such op"))
 
 
-class _Namespace(torch._ops._OpNamespace):
+class _Namespace(OpNamespace):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)  # Other libraries may define ops here too.
@@ -37,11 +38,10 @@ class _Namespace(torch._ops._OpNamespace):
 
 def _alias(name: str, op: Any) -> None:
     # TorchScript archives and C++ ask the dispatcher for "fbgemm::<name>".
-    _library.define(str(op.default._schema).removeprefix("oprack::"))
+    _library.define(str(schema_of(op.default)).removeprefix("oprack::"))
     _library.impl(name, op, "CompositeImplicitAutograd")
     # Python gets the op itself, with all that is registered for it and no second dispatch.
-    setattr(torch.ops.fbgemm, name, op)
-    torch.ops.fbgemm._dir.append(name)
+    add_to_namespace(torch.ops.fbgemm, name, op)
 
 
 @functools.cache  # An op can be defined only once, but a module can be reloaded.

@@ -1,12 +1,14 @@
-"""What the modules hand to a lookup and its backward."""
+"""The groups that the table ops' arguments come in.
+
+An op takes its groups one after another, as in `op(*tables, *batch, *options)`. csrc/ops/groups.h
+has a struct for each, with the same fields in the same order.
+"""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-
-from ._runtime import ops
 
 
 class Settings(NamedTuple):
@@ -21,56 +23,52 @@ class Settings(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """A module's tensors, under the names of the ops' arguments."""
-
     weights: Tensor
+    managed_weights: Tensor | None
     features: Tensor
-    hyperparameters: Tensor
-    bad_count: Tensor
-    labels: Tensor
-    handle: Tensor | None = None
-    managed: Tensor | None = None
-    step: Tensor | None = None
-    rounding_state: Tensor | None = None
-    state: Tensor | None = None
-    managed_state: Tensor | None = None
-    state2: Tensor | None = None
-    managed_state2: Tensor | None = None
+    layout: Sequence[int]
+    labels: Tensor | None
 
 
 class Batch(NamedTuple):
     indices: Tensor
     offsets: Tensor
-    feature_requires_grad: Tensor | None = None
-    batch_sizes: tuple[int, ...] = ()
-    widths: tuple[int, ...] = ()
-    unique_rows: int | None = None
+    sample_weights: Tensor | None
+    pooling_mode: int
+    bounds_mode: int
+    # Of a variable batch: the bags of each feature from each rank, and each feature's width.
+    batch_sizes: Sequence[int] | None = None
+    widths: Sequence[int] | None = None
 
 
-class Backward(NamedTuple):
-    """One lookup and the gradient of its output. `hyperparameters` are as its forward saw them."""
+class ForwardOptions(NamedTuple):
+    hyperparameters: Tensor
+    bad_count: Tensor
+    output_dtype: torch.dtype | None
+    dense: bool
+
+
+class Gradient(NamedTuple):
+    grad_output: Tensor
+    hyperparameters: Tensor  # As the forward saw them.
+
+
+class OptimizerArguments(NamedTuple):
+    """By default, SGD without stochastic rounding."""
+
+    optimizer: int = 0
+    momentum1: Tensor | None = None
+    managed_momentum1: Tensor | None = None
+    momentum2: Tensor | None = None
+    managed_momentum2: Tensor | None = None
+    step: Tensor | None = None
+    rounding_state: Tensor | None = None
+
+
+class Update(NamedTuple):
+    """The groups of `_tbe_update`."""
 
     tables: Tables
-    settings: Settings
-    indices: Tensor
-    offsets: Tensor
-    hyperparameters: Tensor
-    grad_output: Tensor
-    sample_weights: Tensor | None
-    batch_sizes: Sequence[int]
-    widths: Sequence[int]
-
-    def shared(self) -> tuple[Any, ...]:
-        """The arguments that follow the weights in every op of the backward."""
-        tables, settings, indices, offsets, values, grad = self[:6]
-        return tables.features, settings[0], indices, offsets, *settings[1:3], values, grad
-
-    def sample_gradient(self, feature_requires_grad: Tensor | None) -> Tensor:
-        return ops._tbe_sample_gradient.default(
-            self.tables.weights.detach(),
-            *self.shared(),
-            feature_requires_grad,
-            self.tables.managed,
-            self.batch_sizes,
-            self.widths,
-        )
+    batch: Batch
+    gradient: Gradient
+    optimizer: OptimizerArguments

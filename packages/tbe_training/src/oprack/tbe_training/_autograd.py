@@ -1,66 +1,69 @@
-"""The lookup, and its three backwards: a fused step, a dense gradient, or a sparse one.
-
-A small step is bound by the host, so the usual path here does as little as it can.
-"""
+"""The lookup, and its three backwards: a fused step, a dense gradient, or a sparse one."""
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from ._arguments import Backward, Batch, Settings, Tables
-from ._fused import FusedOptimizer, compiled_backward
+from ._arguments import (
+    Batch,
+    ForwardOptions,
+    Gradient,
+    OptimizerArguments,
+    Settings,
+    Tables,
+    Update,
+)
+from ._compiled_backward import compiled_backward
+from ._fused import FusedOptimizer
 from ._runtime import ops, refuse_forward_mode
+from ._runtime.torch_internals import in_forward_mode, in_transform, is_exporting, retains_graph
 
-__all__ = ["Settings", "lookup"]  # Pickled modules name `Settings` as a member of this one.
+__all__ = ["Settings", "Training", "lookup"]  # Pickled modules name `Settings` as a member of this.
 
-_lookup = ops._tbe_lookup.default
-_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_is_compiling = torch.compiler.is_compiling
+_forward_op = ops._tbe_forward.default
 
 
-def _forward(
-    sample_weights: Tensor | None, tables: Tables, batch: Batch, settings: Settings
-) -> tuple[Tensor, Tensor]:
-    weights, features, hyperparameters, bad_count, labels, _, managed = tables[:7]
-    indices, offsets, _, batch_sizes, widths, _ = batch
-    layout, pooling_mode, bounds_mode, _, output_dtype, backward = settings
-    rare: tuple[Any, ...] = ()
-    if backward == "dense" or batch_sizes or not (managed is sample_weights is None):
-        rare = (managed, sample_weights, batch_sizes, widths, None, None, backward == "dense")
+class Training(NamedTuple):
+    """What a lookup's backward needs besides the tables and the batch."""
+
+    kind: str  # `Settings.backward`.
+    feature_requires_grad: Tensor | None
+    unique_rows: int | None = None  # For a sparse gradient.
+    # For a fused step. Compiled code cannot hold the optimizer, and names it by its handle.
+    state: OptimizerArguments | None = None
+    optimizer: FusedOptimizer | None = None
+    handle: Tensor | None = None
+
+
+def _forward(tables: Tables, batch: Batch, options: ForwardOptions) -> tuple[Tensor, Tensor]:
+    """Return the output, and a copy of the hyperparameters."""
+    if not is_exporting():
+        return _forward_op(*tables, *batch, *options)
     # AOTInductor of torch 2.11 garbles a dtype argument, so exported programs cast afterwards.
-    exports = torch.compiler._is_exporting_flag  # 2.11 traces `is_exporting()` as always true.
-    output, snapshot = _lookup(
-        weights,
-        features,
-        layout,
-        indices,
-        offsets,
-        pooling_mode,
-        bounds_mode,
-        hyperparameters,
-        bad_count,
-        None if exports else output_dtype,
-        *rare,
-        labels=labels,
-    )
-    return output.to(output_dtype) if exports else output, snapshot
+    uncast = ForwardOptions(options.hyperparameters, options.bad_count, None, options.dense)
+    output, hyperparameters = _forward_op(*tables, *batch, *uncast)
+    return output.to(options.output_dtype), hyperparameters
 
 
-def _table_gradient(backward: Backward, unique_rows: int | None) -> Tensor:
-    weights, shared = backward.tables.weights.detach(), backward.shared()
-    variable = backward.sample_weights, backward.batch_sizes, backward.widths
-    if backward.settings.backward == "dense":
-        gradient = torch.zeros_like(weights)
-        ops._tbe_update.default(gradient, *shared, 0, None, None, *variable)
-        return gradient
-    most = min(len(backward.indices), len(weights))
+def _dense_gradient(tables: Tables, batch: Batch, gradient: Gradient) -> Tensor:
+    """What SGD adds to zeros, at the learning rate of -1 that the module passes."""
+    sums = torch.zeros_like(tables.weights)
+    target = Tables(sums, None, tables.features, tables.layout, None)
+    ops._tbe_update.default(*target, *batch, *gradient, *OptimizerArguments())
+    return sums
+
+
+def _sparse_gradient(
+    tables: Tables, batch: Batch, gradient: Gradient, unique_rows: int | None
+) -> Tensor:
+    most = min(len(batch.indices), len(tables.weights))
     capacity = most if unique_rows is None else min(most, unique_rows)
-    rows, values = ops._tbe_sparse_gradient.default(weights, *shared, capacity, *variable)
-    return torch.sparse_coo_tensor(rows[None], values, weights.shape, check_invariants=False)
+    rows, values = ops._tbe_sparse_gradient.default(*tables, *batch, *gradient, capacity)
+    return torch.sparse_coo_tensor(rows[None], values, tables.weights.shape, check_invariants=False)
 
 
 class _Lookup(torch.autograd.Function):
@@ -69,53 +72,63 @@ class _Lookup(torch.autograd.Function):
         ctx: Any,
         parameter: Tensor,
         sample_weights: Tensor | None,
-        inputs: tuple[Tables, Batch, Settings, FusedOptimizer | None],
+        groups: tuple[Tables, Batch, ForwardOptions, Training],
     ) -> Tensor:
-        tables, batch, settings, optimizer = inputs
-        output, snapshot = _forward(sample_weights, tables, batch, settings)
-        saved: tuple[Tensor | None, ...] = (batch.indices, batch.offsets, snapshot)
-        if sample_weights is not None:
-            # Saving the parameter makes it an error to change it before a backward that reads it.
-            read = parameter if sample_weights.requires_grad else None
-            saved += (sample_weights, batch.feature_requires_grad, read)
-        ctx.save_for_backward(*saved)
+        tables, batch, options, training = groups
+        output, hyperparameters = _forward(tables, batch, options)
+        # Saving the parameter makes it an error to change it before a backward that reads it.
+        weighs = sample_weights is not None and sample_weights.requires_grad
+        ctx.save_for_backward(
+            batch.indices,
+            batch.offsets,
+            sample_weights,
+            hyperparameters,
+            training.feature_requires_grad if weighs else None,
+            parameter if weighs else None,
+        )
         # The tables are not saved like the rest: another step may rightly change them first.
-        ctx.others = tables, settings, optimizer, batch.batch_sizes, batch.widths, batch.unique_rows
-        if optimizer is not None:
-            optimizer.expect(ctx)
+        ctx.groups = tables, training
+        ctx.modes = batch.pooling_mode, batch.bounds_mode, batch.batch_sizes, batch.widths
+        if training.optimizer is not None:
+            training.optimizer.expect(ctx)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        indices, offsets, snapshot, *weighted = ctx.saved_tensors
-        tables, settings, optimizer, batch_sizes, widths, unique_rows = ctx.others
-        compiling, fused = _is_compiling(), settings.backward == "fused"
-        if not compiling and not _retains_graph():
-            ctx.others = None  # Or a loss that is kept would keep the tables.
+        indices, offsets, sample_weights, hyperparameters, wanted, _ = ctx.saved_tensors
+        tables, training = ctx.groups
+        compiling, fused, optimizer = is_compiling(), training.kind == "fused", training.optimizer
+        if not compiling and not retains_graph():
+            ctx.groups = None  # Or a loss that is kept would keep the tables.
             if optimizer is not None:
                 optimizer.lookups.discard(weakref.ref(ctx))
-        sample_weights, wanted = weighted[:2] if weighted else (None, None)
         trains = ctx.needs_input_grad[0]
         weighs = sample_weights is not None and ctx.needs_input_grad[1]
         if torch.is_grad_enabled():
             if weighs or (not fused and grad_output.requires_grad):
                 raise RuntimeError("table-batched embeddings have no second derivative")
             grad_output = grad_output.detach()
-        tensors = indices, offsets, snapshot, grad_output, sample_weights
+        batch = Batch(indices, offsets, sample_weights, *ctx.modes)
+        gradient = Gradient(grad_output, hyperparameters)
+
         if fused and compiling:
             empty, of_samples = compiled_backward(
-                tables.handle, *tensors, batch_sizes, widths, wanted, trains, weighs
+                training.handle, *batch, *gradient, wanted, trains, weighs
             )
             return empty if trains else None, of_samples if weighs else None, None
+        if fused:
+            update = Update(tables, batch, gradient, training.state)
+            return *optimizer.backward(ctx, update, wanted, trains, weighs), None
 
-        backward = Backward(tables, settings, *tensors, batch_sizes, widths)
-        if optimizer is not None:
-            return *optimizer.backward(ctx, backward, wanted, trains, weighs), None
-        return (
-            _table_gradient(backward, unique_rows) if trains else None,
-            backward.sample_gradient(wanted) if weighs else None,
-            None,
-        )
+        tables = Tables(tables.weights.detach(), None, tables.features, tables.layout, None)
+        of_tables = of_samples = None
+        if trains and training.kind == "dense":
+            of_tables = _dense_gradient(tables, batch, gradient)
+        elif trains:
+            of_tables = _sparse_gradient(tables, batch, gradient, training.unique_rows)
+        if weighs:
+            of_samples = ops._tbe_sample_gradient.default(*tables, *batch, *gradient, wanted)
+        return of_tables, of_samples, None
 
 
 # What `_Lookup.apply` comes to outside `torch.func`, after several microseconds of Python.
@@ -123,28 +136,22 @@ _quick_apply = super(torch.autograd.Function, _Lookup).apply
 
 
 def lookup(
-    parameter: Tensor,
-    sample_weights: Tensor | None,
-    tables: Tables,
-    batch: Batch,
-    settings: Settings,
-    optimizer: FusedOptimizer | None = None,
+    parameter: Tensor, tables: Tables, batch: Batch, options: ForwardOptions, training: Training
 ) -> Tensor:
-    """`parameter` takes the tables' gradient; with an `optimizer`, it is an empty placeholder."""
-    if forward_ad._current_level >= 0:
-        kind = "Dense" if settings.backward == "dense" else "Split"
-        name = f"{kind}TableBatchedEmbeddingBagsCodegen"
-        refuse_forward_mode(name, parameter, sample_weights, tables.weights, tables.managed)
-    compiling = _is_compiling()
+    """`parameter` takes the tables' gradient; for a fused step, it is an empty placeholder."""
+    if in_forward_mode():
+        name = ("Dense" if options.dense else "Split") + "TableBatchedEmbeddingBagsCodegen"
+        refuse_forward_mode(
+            name, parameter, batch.sample_weights, tables.weights, tables.managed_weights
+        )
     if not torch.is_grad_enabled():
-        if not compiling and optimizer is not None:
-            optimizer.note_untracked_lookup()
-        return _forward(sample_weights, tables, batch, settings)[0]
+        if training.optimizer is not None:
+            training.optimizer.note_untracked_lookup()
+        return _forward(tables, batch, options)[0]
     apply: Callable[..., Tensor] = _Lookup.apply
-    if compiling:
-        optimizer = None
-        if settings.backward == "sparse" and torch.compiler.is_dynamo_compiling():
+    if is_compiling():
+        if training.kind == "sparse" and torch.compiler.is_dynamo_compiling():
             apply = torch.compiler.disable(apply, reason="graphs cannot hold sparse gradients")
-    elif not torch._C._are_functorch_transforms_active():
+    elif not in_transform():
         apply = _quick_apply
-    return apply(parameter, sample_weights, (tables, batch, settings, optimizer))
+    return apply(parameter, batch.sample_weights, (tables, batch, options, training))

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _conversion, _fakes  # noqa: F401
-from ._arguments import Batch
+from . import _conversion, _fakes, _saved_programs  # noqa: F401
+from ._arguments import Batch, Settings
 from ._checkpoint import MismatchError, check_layout
 from ._layout import Layout
 from ._options import Options
@@ -21,6 +21,8 @@ Self = TypeVar("Self", bound="TableModule")
 
 class TableModule(nn.Module, abc.ABC):
     """Kernels never read the layout from a checkpoint, only from `Layout`."""
+
+    _settings: Settings
 
     def __init__(self, layout: Layout, pooling_mode: PoolingMode) -> None:
         super().__init__()
@@ -79,14 +81,15 @@ class TableModule(nn.Module, abc.ABC):
         self,
         indices: Tensor,
         offsets: Tensor,
-        feature_requires_grad: Tensor | None,
+        sample_weights: Tensor | None,
         sizes: Sequence[Sequence[int]] | None,
-        unique_rows: int | None = None,
     ) -> Batch:
-        if feature_requires_grad is not None and feature_requires_grad.dtype == torch.bool:
-            feature_requires_grad = feature_requires_grad.int()
+        if sample_weights is not None:
+            pooled = self.pooling_mode != PoolingMode.NONE
+            sample_weights = sample_weights.float() if pooled else None
+        modes = self._settings.pooling_mode, self._settings.bounds_mode
         if sizes is None:
-            return Batch(indices, offsets, feature_requires_grad, (), (), unique_rows)
+            return Batch(indices, offsets, sample_weights, *modes)
         widths = self._layout.feature_widths
         counts = [len(per_rank) for per_rank in sizes]
         if len(counts) != len(widths) or not 0 < min(counts) == max(counts):
@@ -95,10 +98,11 @@ class TableModule(nn.Module, abc.ABC):
                 f"{len(widths)} features, but its lists have the lengths {counts}"
             )
         flat = tuple(size for per_rank in sizes for size in per_rank)
-        return Batch(indices, offsets, feature_requires_grad, flat, widths, unique_rows)
+        return Batch(indices, offsets, sample_weights, *modes, flat, widths)
 
-    def _sample_weights(self, given: Tensor | None) -> Tensor | None:
-        return None if given is None or self.pooling_mode == PoolingMode.NONE else given.float()
+    @staticmethod
+    def _feature_flags(given: Tensor | None) -> Tensor | None:
+        return given.int() if given is not None and given.dtype == torch.bool else given
 
     def _describe(self, values: dict[str, list[int]], device: torch.device) -> None:
         """Register buffers that only describe the layout."""

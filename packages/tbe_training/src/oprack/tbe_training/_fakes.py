@@ -1,57 +1,48 @@
 """The shapes of the ops' results, for tracing and the meta device."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._arguments import Batch, ForwardOptions, Gradient, Tables
+from ._layout import Summary
 from ._runtime import fake
 from .enums import PoolingMode
 
 
-@fake("_tbe_lookup")
-def _lookup(
-    weights: Tensor,
-    features: Tensor,
-    layout: list[int],
-    indices: Tensor,
-    offsets: Tensor,
-    pooling_mode: int,
-    bounds_mode: int,
-    hyperparameters: Tensor,
-    bad_count: Tensor,
-    output_dtype: torch.dtype | None,
-    managed: Tensor | None = None,
-    sample_weights: Tensor | None = None,
-    batch_sizes: Sequence[int] | None = None,
-    widths: Sequence[int] | None = None,
-    *_: Any,
-) -> tuple[Tensor, Tensor]:
-    if batch_sizes and widths:
-        ranks = len(batch_sizes) // len(widths)
-        shape = [sum(size * widths[i // ranks] for i, size in enumerate(batch_sizes))]
-    elif pooling_mode == PoolingMode.NONE:
-        shape = [indices.shape[0], layout[3]]
+def split_groups(arguments: tuple[Any, ...], *kinds: Any) -> list[Any]:
+    """The groups that `arguments` start with, and then those that are left."""
+    rest = iter(arguments)
+    return [*(kind(*(next(rest) for _ in kind._fields)) for kind in kinds), *rest]
+
+
+@fake("_tbe_forward")
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tables, batch, options = split_groups(arguments, Tables, Batch, ForwardOptions)
+    layout, sizes, widths = Summary.of(tables.layout), batch.batch_sizes, batch.widths
+    if sizes and widths:
+        ranks = len(sizes) // len(widths)
+        shape = [sum(size * widths[i // ranks] for i, size in enumerate(sizes))]
+    elif batch.pooling_mode == PoolingMode.NONE:
+        shape = [batch.indices.shape[0], layout.max_width]
     else:
-        shape = [(offsets.shape[0] - 1) // features.shape[0], layout[2]]
-    output = weights.new_empty(shape, dtype=output_dtype or torch.float32)
-    return output, torch.empty_like(hyperparameters)
+        shape = [(batch.offsets.shape[0] - 1) // tables.features.shape[0], layout.total_width]
+    output = tables.weights.new_empty(shape, dtype=options.output_dtype or torch.float32)
+    return output, torch.empty_like(options.hyperparameters)
 
 
 @fake("_tbe_sample_gradient")
-def _sample_gradient(
-    weights: Tensor, features: Tensor, layout: list[int], indices: Tensor, *_: Any
-) -> Tensor:
-    return weights.new_empty(indices.shape, dtype=torch.float32)
+def _sample_gradient(*arguments: Any) -> Tensor:
+    tables, batch, *_ = split_groups(arguments, Tables, Batch)
+    return tables.weights.new_empty(batch.indices.shape, dtype=torch.float32)
 
 
 @fake("_tbe_sparse_gradient")
-def _sparse_gradient(
-    weights: Tensor, features: Tensor, layout: list[int], *others: Any
-) -> tuple[Tensor, Tensor]:
-    capacity = others[6]
-    return features.new_empty(capacity), weights.new_empty(capacity, layout[3])
+def _sparse_gradient(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tables, _, _, capacity = split_groups(arguments, Tables, Batch, Gradient)
+    width = Summary.of(tables.layout).max_width
+    return tables.features.new_empty(capacity), tables.weights.new_empty(capacity, width)
 
 
 @fake("_tbe_pinned_empty")

@@ -12,41 +12,40 @@ import torch
 from torch import Tensor
 
 from . import _ddp, _grad_scaler
-from ._arguments import Backward
-from ._engine import Request, at_end_of_backward, current_backward, request_for, wants_all_gradients
+from ._arguments import Update
+from ._engine import Request, request_for
 from ._grad_scaler import ScaledBackward
-from ._runtime import library, ops
+from ._runtime import ops
+from ._runtime.torch_internals import (
+    at_end_of_backward,
+    current_backward,
+    forward_mode_is_enabled,
+    kernel_of,
+    wants_all_gradients,
+)
 
-_update_op = ops._tbe_update.default._op
+_update_op = kernel_of(ops._tbe_update.default)
 _numbers = itertools.count()
-_optimizers: "weakref.WeakValueDictionary[int, FusedOptimizer]" = weakref.WeakValueDictionary()
+by_handle: "weakref.WeakValueDictionary[int, FusedOptimizer]" = weakref.WeakValueDictionary()
 
 
-def _update(backward: Backward) -> None:
-    tables, sample_weights, sizes = backward.tables, backward.sample_weights, backward.batch_sizes
-    managed, counters = tables.managed, (tables.step, tables.rounding_state)
-    rare: tuple[Any, ...] = ()
-    if sizes or not (managed is sample_weights is counters[0] is counters[1] is None):
-        rare = (managed, sample_weights, sizes, backward.widths, *tables[-3:], *counters)
-    policy = backward.settings.optimizer
-    _update_op(
-        tables.weights, *backward.shared(), policy, tables.state, *rare, labels=tables.labels
-    )
+def _run(update: Update) -> None:
+    _update_op(*update.tables, *update.batch, *update.gradient, *update.optimizer)
 
 
 class _Queue:
     """The updates that wait in one backward. The engine owns it, so a failure drops them."""
 
     def __init__(self) -> None:
-        self.updates: list[Backward] = []
+        self.updates: list[Update] = []
         self.streams: set[torch.cuda.Stream] = set()
         self.scaling: ScaledBackward | None = None
 
-    def add(self, update: Backward, scaling: ScaledBackward | None) -> None:
+    def add(self, update: Update, scaling: ScaledBackward | None) -> None:
         self.updates.append(update)
         self.scaling = scaling
-        if update.indices.is_cuda:
-            self.streams.add(torch.cuda.current_stream(update.indices.device))
+        if update.batch.indices.is_cuda:
+            self.streams.add(torch.cuda.current_stream(update.batch.indices.device))
 
     def run(self) -> None:
         updates, self.updates = self.updates, []
@@ -60,7 +59,7 @@ class _Queue:
             if self.scaling is not None:
                 self.scaling.skip_on_overflow(updates)
             for update in updates:
-                _update(update)
+                _run(update)
         for ours, theirs in pairs:
             theirs.wait_stream(ours)
 
@@ -79,7 +78,7 @@ class FusedOptimizer:
         self.ddp: weakref.ref[Any] | None = None
         self.replicated = False
         number = next(_numbers)
-        _optimizers[number] = self
+        by_handle[number] = self
         self.handle = torch.tensor([number], device="cpu")  # How compiled code names this object.
         _grad_scaler.install()
         _ddp.install()
@@ -92,11 +91,11 @@ class FusedOptimizer:
 
     def note_untracked_lookup(self) -> None:
         # Only the forward of an autograd function turns off both modes, outside inference.
-        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        if not forward_mode_is_enabled() and not torch.is_inference_mode_enabled():
             self.recomputes = True
 
     def backward(
-        self, node: Any, backward: Backward, wanted: Tensor | None, trains: bool, weighs: bool
+        self, node: Any, update: Update, wanted: Tensor | None, trains: bool, weighs: bool
     ) -> tuple[Tensor | None, Tensor | None]:
         """Train, and return the gradients of the placeholder and of the sample weights."""
         request = Request.ACCUMULATE if trains else Request.NOTHING
@@ -105,28 +104,31 @@ class FusedOptimizer:
         # With `create_graph`, a returned gradient is part of a loss whose own backward will train.
         returns = request is Request.RETURN
         trains = request is not Request.NOTHING and not (returns and torch.is_grad_enabled())
-        of_samples = self._step(backward, wanted, trains, weighs)
+        of_samples = self.step(update, wanted, trains, weighs)
         # The placeholder otherwise gets none: tools that reduce a gradient fail on an empty one.
-        return backward.hyperparameters.new_empty(0) if returns else None, of_samples
+        return update.gradient.hyperparameters.new_empty(0) if returns else None, of_samples
 
-    def _step(
-        self, backward: Backward, wanted: Tensor | None, trains: bool, weighs: bool
+    def step(
+        self, update: Update, wanted: Tensor | None, trains: bool, weighs: bool
     ) -> Tensor | None:
         scaling = _grad_scaler.current() if ScaledBackward.any_seen else None
         if scaling is not None:
-            backward = scaling.scaled(backward)
-        of_samples = backward.sample_gradient(wanted) if weighs else None
+            update = scaling.scaled(update)
+        of_samples = None
+        if weighs:
+            groups = *update.tables, *update.batch, *update.gradient
+            of_samples = ops._tbe_sample_gradient.default(*groups, wanted)
         if not trains:
             return of_samples
         if not self.has_updated or self.ddp is not None:
             self._prepare()
         others_read = self.lookups or self.recomputes or self.any_compiled
         if not (others_read or scaling or (self.has_queued and self.queues)):
-            _update(backward)
+            _run(update)
             return of_samples
         in_backward = current_backward() != -1
         queue = self._queue() if in_backward else _Queue()
-        queue.add(backward, scaling)
+        queue.add(update, scaling)
         if not (others_read and in_backward):
             queue.run()
         return of_samples
@@ -162,69 +164,3 @@ class FusedOptimizer:
 
             at_end_of_backward(finish)
         return queue
-
-
-def _compiled_backward(
-    handle: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    hyperparameters: Tensor,
-    grad_output: Tensor,
-    sample_weights: Tensor | None,
-    batch_sizes: list[int],
-    widths: list[int],
-    wanted: Tensor | None,
-    trains: bool,
-    weighs: bool,
-) -> tuple[Tensor, Tensor]:
-    """A compiled backward is one node that always runs whole, so this op decides as it runs."""
-    optimizer = _optimizers.get(int(handle))
-    module = optimizer.module() if optimizer else None
-    if optimizer is None or module is None:
-        raise RuntimeError("the tables of a compiled lookup were deleted before its backward")
-    FusedOptimizer.any_compiled = True
-    trains = trains and _requested(module.placeholder_autograd_tensor)
-    given = indices, offsets, hyperparameters, grad_output, sample_weights
-    # Compiled code reuses its buffers before the update comes.
-    kept: list[Any] = [each.clone() if trains and each is not None else each for each in given]
-    backward = Backward._make((module._tables(), module._settings, *kept, batch_sizes, widths))
-    of_samples = optimizer._step(backward, wanted, trains, weighs)
-    empty = hyperparameters.new_empty(0)
-    return empty, torch.empty_like(empty) if of_samples is None else of_samples
-
-
-def _requested(placeholder: Tensor) -> bool:
-    """Whether the running node is to train. Its empty gradient is kept from `placeholder.grad`."""
-    node: Any = torch._C._current_autograd_node()
-    inputs = [edge[0] for edge in node.next_functions] if node is not None else []
-    ours = [getattr(each, "variable", None) is placeholder for each in inputs]
-    if not any(ours):
-        return True
-    request = request_for(inputs[ours.index(True)])
-
-    def drop(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-        hook.remove()
-        return tuple(None if own else each for own, each in zip(ours, gradients, strict=True))
-
-    if request is Request.ACCUMULATE:
-        hook = node.register_hook(drop)
-    return request is not Request.NOTHING
-
-
-def _compiled_shapes(_: Tensor, indices: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    FusedOptimizer.any_compiled = True
-    hyperparameters, weighs = others[1], others[-1]
-    return hyperparameters.new_empty(0), hyperparameters.new_empty(indices.shape if weighs else 0)
-
-
-# The op claims to change `handle`, so that no compiler drops it for having an empty result.
-library.define(
-    "_tbe_compiled_backward(Tensor(a!) handle, Tensor indices, Tensor offsets, "
-    "Tensor hyperparameters, Tensor grad_output, Tensor? sample_weights, "
-    "SymInt[] batch_sizes, SymInt[] widths, Tensor? feature_requires_grad, "
-    "bool trains, bool weighs) -> (Tensor, Tensor)",
-    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe],
-)
-library.impl("_tbe_compiled_backward", _compiled_backward, "CompositeExplicitAutograd")
-torch.library.register_fake("oprack::_tbe_compiled_backward", _compiled_shapes, lib=library)
-compiled_backward = ops._tbe_compiled_backward.default

@@ -13,9 +13,15 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from ._arguments import Backward
-from ._engine import at_end_of_backward, current_backward
+from ._arguments import Update
 from ._optimizers import LOSS_SCALE, MAX_GRADIENT, OVERFLOWED
+from ._runtime.torch_internals import (
+    at_end_of_backward,
+    current_backward,
+    loss_scale_of,
+    overflows_of,
+    wrap_unscale,
+)
 
 
 class ScaledBackward:
@@ -32,22 +38,22 @@ class ScaledBackward:
     def end(self) -> None:
         running.pop(self.number, None)
 
-    def scaled(self, backward: Backward) -> Backward:
-        """`backward` with hyperparameters that suit its scaled gradient."""
-        values = backward.hyperparameters.clone()
-        values[LOSS_SCALE].copy_(self.scaler._scale.view(()))
+    def scaled(self, update: Update) -> Update:
+        """`update` with hyperparameters that suit its scaled gradient."""
+        values = update.gradient.hyperparameters.clone()
+        values[LOSS_SCALE].copy_(loss_scale_of(self.scaler).view(()))
         values[MAX_GRADIENT].mul_(values[LOSS_SCALE])
-        return backward._replace(hyperparameters=values)
+        return update._replace(gradient=update.gradient._replace(hyperparameters=values))
 
-    def skip_on_overflow(self, updates: list[Backward]) -> None:
+    def skip_on_overflow(self, updates: list[Update]) -> None:
         """Turn these scaled updates off if a gradient is not finite, and have the scale lowered."""
-        sums = [update.grad_output.sum(dtype=torch.float32) for update in updates]
+        sums = [update.gradient.grad_output.sum(dtype=torch.float32) for update in updates]
         overflow = functools.reduce(torch.add, sums).isfinite().logical_not_().float()
         for update in updates:
-            update.hyperparameters[OVERFLOWED].copy_(overflow)
+            update.gradient.hyperparameters[OVERFLOWED].copy_(overflow)
         # Ranks hold different rows, and their scales must stay alike.
         if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
-            found = self.scaler._per_optimizer_states[__name__]["found_inf_per_device"]
+            found = overflows_of(self.scaler, __name__)
             found[overflow.device] = overflow + found.get(overflow.device, 0)
 
 
@@ -96,9 +102,8 @@ def _wrap_scale(cls: Any) -> None:
         _wrap_scale(subclass)
 
 
-def _allow_placeholders(cls: Any) -> None:
+def _allow_placeholders(unscale: Callable[..., Any]) -> Callable[..., Any]:
     """A scaler refuses an optimizer without any gradient, as when only the tables train."""
-    unscale = cls._unscale_grads_
 
     @functools.wraps(unscale)
     def checked(
@@ -110,11 +115,11 @@ def _allow_placeholders(cls: Any) -> None:
             return {found_inf.device: found_inf}
         return found
 
-    cls._unscale_grads_ = checked
+    return checked
 
 
 @functools.cache
 def install() -> None:
     _wrap_scale(GradScaler)
     GradScaler.__init_subclass__ = classmethod(_wrap_scale)  # type: ignore[assignment]
-    _allow_placeholders(GradScaler)
+    wrap_unscale(GradScaler, _allow_placeholders)

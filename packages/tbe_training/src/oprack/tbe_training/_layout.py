@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,21 @@ LABEL_BYTES = 96  # `kLabelBytes` of the kernels.
 def starts(sizes: Iterable[int]) -> list[int]:
     """Where each size starts when they lie in order without padding, and then the total."""
     return list(itertools.accumulate(sizes, initial=0))
+
+
+class Summary(NamedTuple):
+    """The start of the ops' `layout` argument. The narrower widths follow, in rising order."""
+
+    total_weights: int
+    total_rows: int
+    total_width: int
+    max_width: int
+    width_divisor: int
+    max_rows: int  # Or -1, unless the features of each table are adjacent.
+
+    @classmethod
+    def of(cls, layout: Sequence[int]) -> "Summary":
+        return cls(*layout[: len(cls._fields)])
 
 
 class Layout:
@@ -55,12 +71,19 @@ class Layout:
         """The `layout` argument of the ops."""
         adjacent = len(list(itertools.groupby(self.feature_tables))) == len(self.shapes)
         widths = self.feature_widths
-        totals = sum(self.sizes), sum(self.rows), sum(widths)
         *narrower, widest = sorted(set(widths))
-        return *totals, widest, math.gcd(*widths), max(self.rows) if adjacent else -1, *narrower
+        summary = Summary(
+            total_weights=sum(self.sizes),
+            total_rows=sum(self.rows),
+            total_width=sum(widths),
+            max_width=widest,
+            width_divisor=math.gcd(*widths),
+            max_rows=max(self.rows) if adjacent else -1,
+        )
+        return *summary, *narrower
 
     def features(self, first_weights: Sequence[int], device: torch.device) -> Tensor:
-        """The table that the kernels read: a `Feature` of csrc/tables.h per row."""
+        """The table that the kernels read: a `Feature` of csrc/tables/tables.h per row."""
         columns = (
             self.per_feature(first_weights),
             self.per_feature(starts(self.rows)),

@@ -20,7 +20,7 @@ class State(NamedTuple):
 
 
 class Optimizer(NamedTuple):
-    number: int  # In `dispatch_optimizer` of csrc/optimizers.h.
+    number: int  # In `dispatch_optimizer` of csrc/optimizers/optimizers.h.
     states: tuple[State, ...] = ()
     decay: WeightDecayMode | None = None  # The kind that is part of its formula, in any mode.
 
@@ -98,7 +98,7 @@ class Hyperparameters:
             warnings.warn(f"{options.module}: {given} {effect}", stacklevel=3)
 
     def floats(self) -> list[float]:
-        """A `Hyperparameters` of csrc/hyperparameters.h."""
+        """A `Hyperparameters` of csrc/optimizers/hyperparameters.h."""
         kind = self._decay_kind()
         return [
             -1.0 if self.optimizer == EmbOptimType.NONE else self.lr,

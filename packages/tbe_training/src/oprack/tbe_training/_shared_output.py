@@ -36,6 +36,7 @@ class _PlaceBlocks(torch.autograd.Function):
 def place_blocks(buffer: Tensor, packed: Tensor, starts: Tensor, batch: Batch) -> Tensor:
     """Write the blocks of `packed` into `buffer`, at `starts[rank][feature]`, and return it."""
     refuse_forward_mode("vbe_output of SplitTableBatchedEmbeddingBagsCodegen", buffer)
+    assert batch.batch_sizes is not None and batch.widths is not None
     ranks = len(batch.batch_sizes) // len(batch.widths)
     sizes = [
         batch.batch_sizes[feature * ranks + rank] * width

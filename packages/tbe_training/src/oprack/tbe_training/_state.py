@@ -9,6 +9,7 @@ from torch import Tensor
 from ._checkpoint import MismatchError, check_optimizer
 from ._optimizers import OPTIMIZERS
 from ._options import Options
+from ._runtime.torch_internals import version_of
 from ._storage import TableStorage
 from .enums import EmbOptimType
 
@@ -46,7 +47,7 @@ class OptimizerState(TableStorage):
         return [buffer for buffer in buffers if buffer.numel() and not buffer.is_meta]
 
     def _state_versions(self) -> list[int]:
-        return [buffer._version for buffer in self._squares() if not buffer.is_inference()]
+        return [version_of(buffer) for buffer in self._squares() if not buffer.is_inference()]
 
     def _note_writes(self) -> None:
         self._state_was_written |= self._state_versions() != self._seen_versions

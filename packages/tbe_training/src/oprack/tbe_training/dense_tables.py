@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import Settings, Tables
-from ._autograd import lookup
+from ._arguments import ForwardOptions, Settings, Tables
+from ._autograd import Training, lookup
 from ._base import TableModule
 from ._layout import Layout, starts
 from ._optimizers import Hyperparameters
@@ -126,19 +126,15 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableModule):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> Tensor:
-        weights = self.weights
+        weights, settings = self.weights, self._settings
         return lookup(
             weights,
-            self._sample_weights(per_sample_weights),
-            Tables(
-                weights,
-                self._features,
-                self._hyperparameters,
-                self.bounds_check_warning,
-                self._labels,
+            Tables(weights, None, self._features, settings.layout, self._labels),
+            self._batch(indices, offsets, per_sample_weights, batch_size_per_feature_per_rank),
+            ForwardOptions(
+                self._hyperparameters, self.bounds_check_warning, settings.output_dtype, True
             ),
-            self._batch(indices, offsets, feature_requires_grad, batch_size_per_feature_per_rank),
-            self._settings,
+            Training("dense", self._feature_flags(feature_requires_grad)),
         )
 
     def split_embedding_weights(self) -> list[Tensor]:

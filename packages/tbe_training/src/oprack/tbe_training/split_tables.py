@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import Settings, Tables
-from ._autograd import lookup
+from ._arguments import ForwardOptions, OptimizerArguments, Settings, Tables
+from ._autograd import Training, lookup
 from ._fused import FusedOptimizer
 from ._layout import Layout
 from ._optimizers import OPTIMIZERS, Hyperparameters, check_finite
@@ -199,12 +199,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
     def _derive(self) -> None:
         super()._derive()
         self._labels = self._layout.labels(self.table_names, self.current_device)
-        # The buffers of a `Tables`, in order; "" for one that is not used.
-        keys = []
+        # The names of each family's buffers, on the device and in pinned memory.
+        self._buffer_names = dict.fromkeys(("momentum1", "momentum2"), ("", ""))
         for family in self._per_row:
             pinned = "uvm" in self._arrangement(family).places
-            keys += [f"{family}_{self._place}", f"{family}_uvm" * pinned]
-        self._table_keys = (*keys[:2], "iter", *keys[2:])
+            self._buffer_names[family] = f"{family}_{self._place}", f"{family}_uvm" * pinned
         self._hyperparameters = torch.tensor(
             self._values.floats(), dtype=torch.float32, device=self.current_device
         )
@@ -218,23 +217,30 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         super().__setstate__(state)
         self._attach_optimizer()
 
+    # These two read the buffers directly, which takes a fraction of the time of `getattr`.
+
     def _tables(self) -> Tables:
-        # Straight from the buffers, which takes a fraction of the time of `getattr`.
-        buffers, (name, managed, step, *states) = self._buffers, self._table_keys
+        buffers, (name, managed) = self._buffers, self._buffer_names["weights"]
         weights = buffers[name] if name in buffers else self._parameters[name]
         assert weights is not None
-        rounds = self.stochastic_rounding and weights.dtype != torch.float32
         return Tables(
-            weights,
-            self._features,
-            self._hyperparameters,
-            buffers["bounds_check_warning"],  # type: ignore[arg-type]
-            self._labels,
-            self._handle,
-            buffers.get(managed),
-            buffers.get(step),
-            buffers["rounding_state"] if rounds else None,
-            *[buffers.get(state) for state in states],
+            weights, buffers.get(managed), self._features, self._settings.layout, self._labels
+        )
+
+    def _optimizer_arguments(self, dtype: torch.dtype) -> OptimizerArguments:
+        buffers, names = self._buffers, self._buffer_names
+        first, managed_first = names["momentum1"]
+        second, managed_second = names["momentum2"]
+        return OptimizerArguments(
+            self._settings.optimizer,
+            buffers.get(first),
+            buffers.get(managed_first),
+            buffers.get(second),
+            buffers.get(managed_second),
+            buffers.get("iter"),
+            buffers["rounding_state"]
+            if self.stochastic_rounding and dtype != torch.float32
+            else None,
         )
 
     def forward(
@@ -270,17 +276,26 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         if hash_zch_identities is not None or hash_zch_runtime_meta is not None:
             Options(type(self)).refuse("passing hash_zch_identities or hash_zch_runtime_meta")
         sizes = batch_size_per_feature_per_rank
-        batch = self._batch(indices, offsets, feature_requires_grad, sizes, total_unique_indices)
+        batch = self._batch(indices, offsets, per_sample_weights, sizes)
         if vbe_output is not None or vbe_output_offsets is not None:
             self._check_shared_output(vbe_output, vbe_output_offsets, sizes)
         tables, settings = self._tables(), self._settings
+        wanted = self._feature_flags(feature_requires_grad)
         parameter: Any = tables.weights
         if settings.backward == "fused":
             # FSDP and DataParallel may have put a plain attribute in the parameter's place.
             name, parameters = "placeholder_autograd_tensor", self._parameters
             parameter = parameters[name] if name in parameters else getattr(self, name)
-        weights = self._sample_weights(per_sample_weights)
-        output = lookup(parameter, weights, tables, batch, settings, self._fused)
+            if torch.compiler.is_compiling():
+                training = Training("fused", wanted, handle=self._handle)
+            else:
+                state = self._optimizer_arguments(tables.weights.dtype)
+                training = Training("fused", wanted, None, state, self._fused)
+        else:
+            training = Training("sparse", wanted, total_unique_indices)
+        bad_count: Any = self._buffers["bounds_check_warning"]
+        options = ForwardOptions(self._hyperparameters, bad_count, settings.output_dtype, False)
+        output = lookup(parameter, tables, batch, options, training)
         if vbe_output is None or vbe_output_offsets is None:
             return output
         return place_blocks(vbe_output, output, vbe_output_offsets, batch)

@@ -1,0 +1,77 @@
+"""An exported program holds the internal ops of its forward, so their schemas are stored formats.
+
+Run as a script, this saves a new sample under the name that it is given.
+"""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from oprack import cutlass_quantize, jagged_cumsum, moe_gather, permute_embeddings, tbe_training
+from oprack.testing import assert_same_bits
+
+SAMPLES = sorted(Path(__file__).with_name("saved").glob("*-internal-ops.pt2"))
+# These serve only a backward or a constructor, or the programs of older samples.
+NEVER_EXPORTED = ("_backward", "_gradient", "_tbe_update", "_tbe_pinned_empty", "_tbe_lookup")
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 exported them")
+
+
+class EveryInternalOp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        bag = nn.EmbeddingBag.from_pretrained(torch.arange(40.0).view(5, 8), False, mode="sum")
+        self.tables = tbe_training.SplitTableBatchedEmbeddingBagsCodegen.from_embeddings([bag])
+
+    def forward(self, x, ids, offsets):
+        shared = {"vbe_output": x.new_zeros(20), "vbe_output_offsets": offsets[None, 1:2]}
+        pooled = self.tables(ids, offsets, None, None, [[2]], **shared)
+        values, _ = jagged_cumsum.dense_to_jagged(x.view(2, 2, 16), [offsets], total_L=4)
+        (swapped,) = permute_embeddings.regroup_keyed_tensor(
+            [x], [["a", "b"]], [[4, 12]], [["b", "a"]]
+        )
+        rows, plan = moe_gather.dispatch(x, ids[:, None], 5)
+        q, scale = cutlass_quantize.quantize_fp8_per_row(x)
+        batched = q[None], q[None], scale, scale
+        return [
+            pooled,
+            values,
+            swapped,
+            moe_gather.combine(rows, plan),
+            cutlass_quantize.f8f8bf16_cublas(q, q),
+            cutlass_quantize.f8f8bf16_cublas(q, q, output=x.new_zeros(4, 4).bfloat16()),
+            cutlass_quantize.f8f8bf16_rowwise_batched(*batched),
+            cutlass_quantize.f8f8bf16_rowwise_batched(
+                *batched, output=x.new_zeros(1, 4, 4).bfloat16()
+            ),
+        ]
+
+
+def inputs():
+    return torch.randn(4, 16), torch.tensor([4, 0, 3, 3]), torch.tensor([0, 2, 4])
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+@torch.no_grad()
+def test_a_sample_gives_what_the_functions_give(sample):
+    arguments = inputs()
+    assert_same_bits(torch.export.load(sample).module()(*arguments), EveryInternalOp()(*arguments))
+
+
+def test_the_samples_have_every_internal_op_of_a_forward():
+    names = torch._C._dispatch_get_all_op_names()
+    internal = {name.replace("::", ".") for name in names if name.startswith("oprack::_")}
+    wanted = {f"{name}.default" for name in internal if not name.endswith(NEVER_EXPORTED)}
+    saved = {str(node.target) for path in SAMPLES for node in torch.export.load(path).graph.nodes}
+    assert wanted and wanted <= saved
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        program = torch.export.export(EveryInternalOp(), inputs())
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It has the paths of the machine.
+    torch.export.save(program, sys.argv[1])

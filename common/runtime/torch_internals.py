@@ -1,0 +1,94 @@
+"""All that oprack uses of torch's private interfaces. test_torch_internals.py tries each.
+
+A name is looked up when it is imported from here, so a torch release that moves one breaks only
+the wheels that need it.
+"""
+
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+PATHS = {
+    # The dispatcher.
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "OpNamespace": "torch._ops:_OpNamespace",
+    "all_op_names": "torch._C:_dispatch_get_all_op_names",
+    "parse_schema": "torch._C:parse_schema",
+    "in_transform": "torch._C:_are_functorch_transforms_active",  # Its tensors hide requires_grad.
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    # Tensor subclasses.
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "no_torch_function": "torch._C:_disabled_torch_function_impl",
+    # Autograd.
+    "BelowAutograd": "torch._C:_AutoDispatchBelowAutograd",
+    "any_requires_grad": "torch._C:_any_requires_grad",
+    "AutogradInfo": "torch._library.autograd:Info",
+    "make_autograd_impl": "torch._library.autograd:make_autograd_impl",
+    "forward_mode_is_enabled": "torch._C:_is_fwd_grad_enabled",
+    # The backward that is running.
+    "current_backward": "torch._C:_current_graph_task_id",  # Its number, or -1 outside any.
+    "current_node": "torch._C:_current_autograd_node",
+    "at_end_of_backward": "torch.autograd:Variable._execution_engine.queue_callback",
+    "retains_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
+    "wants_all_gradients": "torch.autograd:_is_checkpoint_valid",
+    "will_execute": "torch._C:_will_engine_execute_node",
+    # Benchmarks and tests.
+    "keep_gpu_busy": "torch.cuda:_sleep",
+    "scaled_mm": "torch:_scaled_mm",
+    "aot_autograd_config": "torch._functorch.config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PATHS:
+        raise AttributeError(name)
+    try:
+        return pkgutil.resolve_name(PATHS[name])
+    except (AttributeError, ImportError) as error:
+        message = f"oprack needs {PATHS[name]}, which torch {torch.__version__} lacks"
+        raise ImportError(message) from error
+
+
+kernel_of = operator.attrgetter("_op")  # What calling an op comes to, without its Python.
+schema_of = operator.attrgetter("_schema")
+version_of = operator.attrgetter("_version")  # It counts the writes to a tensor.
+loss_scale_of = operator.attrgetter("_scale")  # Of a GradScaler, as a tensor.
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """torch 2.11 traces `torch.compiler.is_exporting()` as always true."""
+    return torch.compiler._is_exporting_flag
+
+
+def decompose_in_export(op: Any, function: Callable[..., Any]) -> None:
+    """torch.export keeps composite ops whole, and then cannot save arguments such as `str[][]`.
+
+    It has no public way to opt out, so this answers its dispatch with the decomposition. Should a
+    torch release stop asking, `run_decompositions()` before saving does the same.
+    """
+    if usual := getattr(op, "_get_dispatch", None):
+        op._get_dispatch = lambda key: function if key.name == "PreDispatch" else usual(key)
+
+
+def add_to_namespace(namespace: Any, name: str, op: Any) -> None:
+    setattr(namespace, name, op)
+    namespace._dir.append(name)
+
+
+def overflows_of(scaler: Any, owner: str) -> dict[torch.device, torch.Tensor]:
+    """The flags by device that lower a GradScaler's scale at its next `update`."""
+    return scaler._per_optimizer_states[owner]["found_inf_per_device"]
+
+
+def wrap_unscale(scaler_class: Any, wrap: Callable[[Any], Any]) -> None:
+    """Replace the method `(self, optimizer, inverse scale, flag, allow_fp16) -> flags`."""
+    scaler_class._unscale_grads_ = wrap(scaler_class._unscale_grads_)

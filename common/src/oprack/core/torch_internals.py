@@ -1,0 +1,1 @@
+../../../runtime/torch_internals.py

@@ -1,3 +1,0 @@
-#include "gemm/hopper/kernel.cuh"
-
-template const void* oprack::gemm_kernel_of<oprack::Math::kFp8, 256, 128>();

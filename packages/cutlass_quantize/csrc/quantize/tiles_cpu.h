@@ -1,0 +1,28 @@
+#pragma once
+
+#include "oprack/codecs/fp8_cpu.h"
+#include "oprack/dispatch.h"
+#include "quantize/tiles.h"
+
+namespace oprack {
+
+template <typename T>
+void quantize_tile_cpu(const QuantizeTiles& p, int64_t down, int64_t across) {
+  const int64_t top = down * p.tile_rows, left = across * p.tile_width;
+  const Matrix tile{p.input.row<T>(top) + left, std::min(p.tile_rows, p.input.rows - top),
+                    std::min(p.tile_width, p.input.width - left), p.input.stride};
+  p.scales[down * p.scale_stride_down + across * p.scale_stride_across] =
+      quantize_fp8_cpu<T>(tile, p.output + top * p.input.width + left, p.input.width,
+                          p.tiling == Tiling::kRows ? ScaleRule::kDivide : ScaleRule::kMultiply,
+                          p.limit.get(), p.format);
+}
+
+inline void quantize_tiles_cpu(const QuantizeTiles& p) {
+  dispatch_float(p.input_dtype, [&]<typename T>() {
+    parallel_each(p.tiles_down * p.tiles_across, p.tile_rows * p.tile_width, [&](int64_t i) {
+      vectorized([&] { quantize_tile_cpu<T>(p, i / p.tiles_across, i % p.tiles_across); });
+    });
+  });
+}
+
+}  // namespace oprack

@@ -1,1 +1,0 @@
-../../../../../common/runtime/_runtime.py

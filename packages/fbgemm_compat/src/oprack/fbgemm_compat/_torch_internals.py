@@ -1,0 +1,1 @@
+../../../../../common/runtime/torch_internals.py

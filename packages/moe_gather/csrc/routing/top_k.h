@@ -1,0 +1,37 @@
+// Each token's best experts.
+#pragma once
+
+#include <cstring>
+
+#include "oprack/gpu.h"
+#include "routing/scores.h"
+#include "routing/valid_count.h"
+
+namespace oprack {
+
+// Orders a token's experts as one integer, never 0: by score, with NaN highest as in torch.topk,
+// and among equal scores the lower expert first.
+OPRACK_HOST_DEVICE uint64_t standing(float score, uint32_t expert) {
+  score += 0.0f;  // -0 becomes 0.
+  uint32_t bits;
+  std::memcpy(&bits, &score, sizeof(bits));
+  bits = score != score ? UINT32_MAX : bits >> 31 ? ~bits : bits | 1u << 31;
+  return uint64_t{bits} << 32 | ~expert;
+}
+
+struct TopK {
+  Scores scores;
+  ValidCount tokens;
+  int experts, k;
+  Range chosen;
+  int32_t* picks;  // [tokens, k]: an expert, or `experts` where the pair is dropped.
+
+  OPRACK_HOST_DEVICE void pick(int64_t token, int place, uint64_t best) const {
+    const uint32_t expert = ~static_cast<uint32_t>(best);  // For 0, no chosen one.
+    picks[token * k + place] = chosen.holds(expert) ? expert : experts;
+  }
+};
+
+void launch_top_k(const Gpu& gpu, const TopK& problem);
+
+}  // namespace oprack

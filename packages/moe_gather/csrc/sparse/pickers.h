@@ -1,1 +1,0 @@
-../../../../common/sparse/pickers.h
