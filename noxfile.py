@@ -3,36 +3,56 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import nox
 
+sys.path.insert(0, str(Path(__file__).with_name("ci")))
+
+import shared_environment
+
 nox.options.sessions = ["lint", "typecheck", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+# Modules are compiled when first imported. Without the cache, each new process would take seconds.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 PACKAGES = sorted(file.parent.name for file in ROOT.glob("packages/*/pyproject.toml"))
 FEATURES = [name for name in PACKAGES if (ROOT / "packages" / name / "csrc").exists()]
 RELEASE_ARCHS = "8.0;8.9;9.0a;10.0;12.0"
+# Groups that are installed without their own requirements.
+WITHOUT_DEPENDENCIES = {"cutlass", "torchrec"}
 
 
-def install_groups(session: nox.Session, *groups: str) -> None:
-    session.install("--quiet", *nox.project.dependency_groups(PROJECT, *groups))
+def share_groups(session: nox.Session, *groups: str) -> None:
+    """Give the session torch, the build's needs and these dependency groups."""
+    wanted = dict.fromkeys(["torch", "build", "cutlass", *groups])
+    alone = [group for group in wanted if group in WITHOUT_DEPENDENCIES]
+    others = [group for group in wanted if group not in alone]
+    session.log(f"installing into {shared_environment.HOME}: {', '.join(wanted)}")
+    shared_environment.install(nox.project.dependency_groups(PROJECT, *others))
+    shared_environment.install(nox.project.dependency_groups(PROJECT, *alone), "--no-deps")
+    shared_environment.share_with(Path(session.bin).parent)
+    folders = [session.bin, str(shared_environment.HOME / "bin"), os.environ["PATH"]]
+    session.env["PATH"] = os.pathsep.join(folders)
 
 
 def install_oprack(session: nox.Session, features: list[str], *groups: str) -> None:
     """Build in place, for the visible GPU if there is one. Unchanged files are not recompiled."""
-    install_groups(session, "torch", *groups)
-    for folder in ["common", *(f"packages/{feature}" for feature in features)]:
-        session.install("--force-reinstall", "--no-deps", f"./{folder}")
+    share_groups(session, *groups)
+    folders = ["./common", *(f"./packages/{feature}" for feature in features)]
+    with shared_environment.lock("build"):
+        session.install("--force-reinstall", "--no-deps", "--no-build-isolation", *folders)
 
 
-def install_torchrec(session: nox.Session) -> None:
-    """Without the fbgemm-gpu that it asks for."""
-    install_groups(session, "torchrec-needs")
-    session.install("--quiet", "--no-deps", *nox.project.dependency_groups(PROJECT, "torchrec"))
+def pytest(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
+    """In a worker for each core, unless the arguments have another `-n`."""
+    session.env["OMP_WAIT_POLICY"] = "passive"  # Threads that spin would starve the other workers.
+    workers = str(min(len(os.sched_getaffinity(0)), 8))
+    session.run("python", "-m", "pytest", "-n", workers, "--dist=loadscope", *arguments, env=env)
 
 
 def split_features(session: nox.Session) -> tuple[list[str], list[str]]:
@@ -53,20 +73,21 @@ def tests(session: nox.Session) -> None:
     """Run all tests, or one package's: `-- moe_gather`. Other arguments go to pytest."""
     named, rest = split_features(session)
     everything = not named or not set(named) <= set(FEATURES)
-    install_oprack(session, PACKAGES if everything else named, "test", "clients")
-    if everything:
-        install_torchrec(session)
-    session.run("pytest", *(f"packages/{feature}/tests" for feature in named), *rest)
+    clients = ["clients", *["torchrec-needs", "torchrec"] * everything]
+    install_oprack(session, PACKAGES if everything else named, "test", *clients)
+    pytest(session, *(f"packages/{feature}/tests" for feature in named), *rest)
 
 
 @nox.session
 def oracle(session: nox.Session) -> None:
     """Compare ops, and TorchRec's checkpoints, with fbgemm-gpu-cpu. Arguments go to pytest."""
     compared = ["jagged_cumsum", "permute_embeddings"]
-    install_oprack(session, [*compared, "tbe_training", "fbgemm_compat"], "test", "oracle")
-    install_torchrec(session)
+    install_oprack(
+        session, [*compared, "tbe_training", "fbgemm_compat"], "test", "torchrec-needs", "torchrec"
+    )
+    session.install("--quiet", "--no-deps", *nox.project.dependency_groups(PROJECT, "oracle"))
     folders = [*(f"packages/{name}/tests" for name in compared), "ci/tests/test_torchrec.py"]
-    session.run("pytest", *folders, "--fbgemm", "-m", "fbgemm and not gpu", *session.posargs)
+    pytest(session, *folders, "--fbgemm", "-m", "fbgemm and not gpu", *session.posargs)
 
 
 @nox.session
@@ -88,7 +109,7 @@ def asan(session: nox.Session) -> None:
     }
     folders = [f"packages/{feature}/tests" for feature in FEATURES]
     chosen = ["-k", "bad or damaged or matches_reference", "-m", "not gpu", "--capture=sys"]
-    session.run("pytest", *folders, *chosen, *session.posargs, env=env)
+    pytest(session, *folders, *chosen, *session.posargs, env=env)
 
 
 @nox.session
@@ -100,32 +121,29 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def wheels(session: nox.Session) -> None:
-    """Build a wheel and an sdist of everything into dist/; fbgemm_compat's go to dist/compat/."""
-    install_groups(session, "torch", "build")
+    """Build, check and load a wheel and an sdist of everything, in dist/ and dist/compat/."""
+    share_groups(session)
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
-    session.run("python", "ci/build_dist.py", "dist")
-
-
-@nox.session
-def matrix(session: nox.Session) -> None:
-    """Install the wheels anew, in every supported way. `-- --full` adds versions."""
-    install_groups(session, "torch", "build")
-    session.run("python", "ci/matrix.py", *session.posargs)
+    with shared_environment.lock("build"):
+        session.run("python", "ci/build_dist.py", "dist")
+    built = sorted(map(str, ROOT.glob("dist/oprack_*.whl")))
+    session.run("python", "ci/release_checks.py", *built)
+    session.install("--force-reinstall", "--no-deps", *built)
+    session.run("oprack", "doctor")
 
 
 @nox.session
 def cuda(session: nox.Session) -> None:
-    """Compile sm_90a wheels into build/cuda/ and load them. Needs nvcc, but no GPU."""
-    install_groups(session, "torch", "build")
-    output = ROOT / "build" / "cuda"
-    shutil.rmtree(output, ignore_errors=True)
-    session.run("python", "ci/build_dist.py", str(output), env={"TORCH_CUDA_ARCH_LIST": "9.0a"})
-    built = sorted(map(str, output.glob("*.whl")))
-    if sum("sm90a" in name for name in built) != len(FEATURES):
-        session.error(f"expected {len(FEATURES)} sm_90a wheels, but got {built}")
-    session.run("python", "ci/release_checks.py", *(name for name in built if "oprack_" in name))
-    session.install("--force-reinstall", "--no-deps", *built)
-    session.run("oprack", "doctor")
+    """`wheels` for sm_90a. It needs nvcc, but no GPU."""
+    session.env["TORCH_CUDA_ARCH_LIST"] = "9.0a"
+    wheels(session)
+
+
+@nox.session(requires=["wheels"])
+def matrix(session: nox.Session) -> None:
+    """Install the wheels anew, in each supported way. `-- --full` adds versions."""
+    share_groups(session, "test")
+    session.run("python", "ci/matrix.py", *session.posargs)
 
 
 @nox.session
@@ -134,23 +152,40 @@ def release(session: nox.Session) -> None:
     folders = {"core": "common", **{name: f"packages/{name}" for name in PACKAGES}}
     if len(session.posargs) != 1 or (name := session.posargs[0]) not in folders:
         session.error(f"name one of: {', '.join(folders)}")
-    install_groups(session, "torch", "build")
+    share_groups(session)
     output = ROOT / "dist" / "release" / name
     shutil.rmtree(output, ignore_errors=True)
     targets = {"TORCH_CUDA_ARCH_LIST": os.environ.get("TORCH_CUDA_ARCH_LIST", RELEASE_ARCHS)}
     # The wheel is built from the sdist, which shows that the sdist is whole.
-    session.run("python", "-m", "build", "--outdir", str(output), folders[name], env=targets)
+    session.run(
+        "python",
+        "-m",
+        "build",
+        "--no-isolation",
+        "--outdir",
+        str(output),
+        folders[name],
+        env=targets,
+    )
     session.run("python", "ci/release_checks.py", *map(str, output.glob("*.whl")))
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Rewrite the generated files: ci/api.json, the wheels' references and the results."""
+    install_oprack(session, PACKAGES, "test")
+    for script in ("api_snapshot", "reference", "results"):
+        session.run("python", f"ci/{script}.py")
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check Python with ruff, and C++ and CUDA with clang-format. `-- --fix` rewrites them."""
-    install_groups(session, "lint")
+    session.install("--quiet", *nox.project.dependency_groups(PROJECT, "lint"))
     fix = "--fix" in session.posargs
     session.run("ruff", "check", *["--fix"] * fix)
     session.run("ruff", "format", *["--check"] * (not fix))
-    tops = ["common/native", "common/sparse", "ci"]
+    tops = ["common/native", "common/sparse", "ci", "docs/examples"]
     tops += [f"packages/{feature}/csrc" for feature in FEATURES]
     native = [
         os.path.join(folder, name)
@@ -165,11 +200,11 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def typecheck(session: nox.Session) -> None:
     """Run mypy on all source but the tests."""
-    install_groups(session, "torch", "build", "test", "clients", "typecheck")
+    share_groups(session, "test", "clients", "typecheck")
     roots = ["common/src", *(f"packages/{name}/src" for name in PACKAGES)]
-    folders = ["common", "ci", "docs/examples", "packages/fbgemm_compat/benchmarks"]
+    folders = ["common", "ci", "docs/examples", *map(str, ROOT.glob("packages/[cf]*/benchmarks"))]
     env = {"MYPYPATH": os.pathsep.join([*roots, *folders])}
     scripts = [*ROOT.glob("ci/*.py"), *ROOT.glob("packages/*/benchmarks/*.py")]
     scripts += [*ROOT.glob("docs/examples/*.py"), *ROOT.glob("docs/examples/plugin/src/*/*.py")]
     sources = ["common/oprack_build", "noxfile.py", *map(str, scripts)]
-    session.run("mypy", *roots, *sources, env=env)
+    session.run("python", "-m", "mypy", *roots, *sources, env=env)

@@ -16,7 +16,8 @@ def build_all(checkout: Path, output: Path) -> None:
     env = {**os.environ, "OPRACK_PIN_SIBLINGS": "1"}
     for folder in [checkout, checkout / "common", *sorted(checkout.glob("packages/*/"))]:
         target = output / "compat" if folder.name == "fbgemm_compat" else output
-        command = [sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", str(target)]
+        command = [sys.executable, "-m", "build", "--no-isolation", "--sdist", "--wheel"]
+        command += ["--outdir", str(target)]
         subprocess.run([*command, str(folder)], env=env, check=True)
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from build_dist import ROOT
+from shared_environment import HOME, share_with
 
 Python = Callable[..., str]  # Runs an environment's interpreter, and returns what it prints.
 
@@ -32,7 +33,6 @@ for module in modules:
     module.self_test("cpu")
 print(seconds)
 """
-_SITE = "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 
 def run(*command: str | Path, cwd: Path = ROOT, **env: str) -> str:
@@ -62,18 +62,15 @@ def snapshot(target: Path) -> None:
 
 
 @contextmanager
-def installed(
-    label: str, *requirements: str | Path, base: str | Path = sys.executable
-) -> Iterator[Python]:
+def installed(label: str, *requirements: str | Path, base: Path = HOME) -> Iterator[Python]:
     """A new environment. It also sees the packages of `base`: torch, pip, and nothing of oprack."""
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)
-        run(base, "-m", "venv", "--without-pip", home)
-        site = next(home.glob("lib/python*/site-packages"))
-        (site / "base.pth").write_text(run(base, "-c", _SITE))
+        run(base / "bin" / "python", "-m", "venv", "--without-pip", home)
+        share_with(home, base)
         python = partial(run, home / "bin" / "python", cwd=home)
-        python("-m", "pip", "install", *requirements)
+        python("-m", "pip", "install", "--no-compile", *requirements)
         yield python
     print(f"ok  {label} ({time.monotonic() - start:.0f} s)", flush=True)
 

@@ -1,7 +1,8 @@
 """Install oprack in every documented way, each time into a new environment, and run it there.
 
-Name features as arguments to try only those alone. `--full` then takes the wheels through every
-supported Python and several releases of torch, which downloads some gigabytes.
+It takes the wheels in dist/. By default one wheel stands for all in the ways that compile, since
+they share their build. `--full` tries each wheel in each way, beside wheels of earlier releases,
+and with every supported Python and several releases of torch, which downloads some gigabytes.
 """
 
 import re
@@ -13,8 +14,9 @@ from collections import Counter
 from pathlib import Path
 
 import matrix_versions
-from build_dist import build_all
+from build_dist import ROOT
 from environments import check_features, doctor, installed, run, snapshot
+from shared_environment import HOME
 
 # Prints what `torch.ops.fbgemm` gives with jagged_cumsum and without moe_gather.
 RUN_COMPAT = """
@@ -28,32 +30,39 @@ except AttributeError as error:
 
 
 class Matrix:
-    def __init__(self, scratch: Path) -> None:
-        self.scratch, self.checkout, self.dist = scratch, scratch / "checkout", scratch / "dist"
+    def __init__(self, scratch: Path, full: bool) -> None:
+        self.full = full
+        self.scratch, self.checkout, self.dist = scratch, scratch / "checkout", ROOT / "dist"
         snapshot(self.checkout)
         self.url = f"git+{self.checkout.as_uri()}"
         self.features = sorted(path.parent.name for path in self.checkout.glob("packages/*/csrc"))
-        build_all(self.checkout, self.dist)
+
+    def built(self, name: str, suffix: str) -> Path:
+        folder = self.dist / "compat" if name == "fbgemm_compat" else self.dist
+        (file,) = folder.glob(f"oprack_{name}-*{suffix}")
+        return file
 
     def wheel(self, name: str) -> Path:
-        return next(self.dist.rglob(f"oprack_{name}-*.whl"))
+        return self.built(name, ".whl")
 
     def ways(self, name: str) -> dict[str, str | Path]:
         return {
             "folder": self.checkout / "packages" / name,
             "git URL": f"{self.url}#subdirectory=packages/{name}",
             "wheel": self.wheel(name),
-            "sdist": next(self.dist.rglob(f"oprack_{name}-*.tar.gz")),
+            "sdist": self.built(name, ".tar.gz"),
         }
 
     def no_shared_files(self) -> None:
-        wheels = map(zipfile.ZipFile, self.dist.rglob("*.whl"))
+        wheels = map(zipfile.ZipFile, [*self.dist.glob("*.whl"), self.wheel("fbgemm_compat")])
         owners = Counter(name for wheel in wheels for name in wheel.namelist())
         if shared := [name for name, count in owners.items() if count > 1]:
             sys.exit(f"FAILED: several wheels own {shared}")
 
     def alone(self, feature: str) -> None:
         for way, requirement in self.ways(feature).items():
+            if not (self.full or way == "wheel" or feature == "jagged_cumsum"):
+                continue
             with installed(f"{feature} alone, from its {way}", requirement) as python:
                 check_features(python, feature)
 
@@ -65,23 +74,23 @@ class Matrix:
                 assert "tensor([0, 2])" in output and "oprack-moe-gather" in output, output
 
     def together(self) -> None:
-        ways: dict[str, list[str | Path]] = {
-            "the root folder": [self.checkout],
-            "the root git URL": [self.url],
-            "all wheels": [*self.dist.glob("*.whl")],
-            "all sdists": [*self.dist.glob("*.tar.gz")],
-        }
+        """The manual's commands install from the root folder."""
+        ways: dict[str, list[str | Path]] = {"all wheels": [*self.dist.glob("*.whl")]}
+        if self.full:
+            ways |= {"the root git URL": [self.url], "all sdists": [*self.dist.glob("*.tar.gz")]}
         for way, requirements in ways.items():
             with installed(f"everything, from {way}", *requirements) as python:
                 check_features(python, *self.features)
                 assert "fbgemm_gpu  none\n" in doctor(python, len(self.features))
 
-    def previous_release(self, feature: str) -> Path | None:
+    def previous_release(self, feature: str) -> Path:
         """The package's folder, as it was just before its version last changed."""
         project = f"packages/{feature}/pyproject.toml"
         changes = run("git", "log", "--format=%H", "-G^release = ", "--", project).split()
         if len(changes) < 2:
-            return None
+            sys.exit(
+                f"FAILED: this clone lacks the last release of {feature}; git fetch --unshallow"
+            )
         archive, folder = self.scratch / "old.tar", self.scratch / f"old_{feature}"
         run("git", "archive", "-o", archive, f"{changes[0]}^")
         folder.mkdir()
@@ -91,9 +100,6 @@ class Matrix:
     def mixed_versions(self) -> None:
         """Two old wheels, of two commits, beside new ones that share their sources in common/."""
         old = {name: self.previous_release(name) for name in ("jagged_cumsum", "moe_gather")}
-        if None in old.values():
-            print("SKIPPED mixed versions: this clone lacks the history")
-            return
         wheels = [old.get(name) or self.wheel(name) for name in [*self.features, "core"]]
         with installed("mixed versions, then one wheel fewer at a time", *wheels) as python:
             listing = python("-m", "oprack.core", "list")
@@ -108,7 +114,7 @@ class Matrix:
     def plugin(self) -> None:
         folder = self.checkout / "docs" / "examples" / "plugin"
         wheels = [self.wheel(name) for name in ("core", "fbgemm_compat", "jagged_cumsum")]
-        with installed("a third party's plugin", folder, *wheels, "hypothesis", "pytest") as python:
+        with installed("a third party's plugin", folder, *wheels) as python:
             assert "scaled-rows 1.0" in doctor(python, 2)
             python("-c", "import fbgemm_gpu, torch; torch.ops.fbgemm.scale_rows")
             python(
@@ -123,21 +129,36 @@ class Matrix:
                     for line in block.splitlines():
                         python("-m", *shlex.split(line, comments=True), cwd=self.checkout)
                     python("-c", "import torchrec" if "torchrec" in block else "import oprack")
+                    if "pip install . " in block:
+                        check_features(python, *self.features)
+
+    def new_wheel(self) -> None:
+        """The commands of extending.md, in a checkout of their own that shares the environment."""
+        snapshot(checkout := self.scratch / "extended")
+        (checkout / ".nox").mkdir()
+        (checkout / ".nox" / HOME.name).symlink_to(HOME)
+        page = (checkout / "docs" / "extending.md").read_text(encoding="utf-8")
+        (commands,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+        run("sh", "-ec", commands, cwd=checkout)
+        print("ok  the commands of extending.md", flush=True)
 
 
 def main(scratch: Path, arguments: list[str]) -> None:
-    matrix = Matrix(scratch)
+    if arguments not in ([], ["--full"]):
+        sys.exit(__doc__)
+    matrix = Matrix(scratch, full=bool(arguments))
     matrix.no_shared_files()
-    for feature in [word for word in arguments if word != "--full"] or matrix.features:
+    for feature in matrix.features:
         matrix.alone(feature)
     matrix.compat()
     matrix.together()
-    matrix.mixed_versions()
     matrix.plugin()
     matrix.manual()
     wheels = {name: matrix.wheel(name) for name in [*matrix.features, "core", "fbgemm_compat"]}
-    matrix_versions.beside_fbgemm(wheels, sys.executable, matrix_versions.USUAL)
-    if "--full" in arguments:
+    matrix_versions.beside_fbgemm(wheels, HOME, matrix_versions.USUAL)
+    if matrix.full:
+        matrix.mixed_versions()
+        matrix.new_wheel()
         matrix_versions.print_table(matrix.checkout, wheels, matrix.features)
 
 

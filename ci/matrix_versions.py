@@ -56,7 +56,7 @@ print(fbgemm_gpu.__version__)
 """
 
 
-def beside_fbgemm(wheels: Wheels, base: str | Path, row: Row) -> str:
+def beside_fbgemm(wheels: Wheels, base: Path, row: Row) -> str:
     """Return the table's entry."""
     with installed("beside FBGEMM", "--no-deps", row.fbgemm, "numpy", base=base) as python:
         version = python("-c", FBGEMM_VERSION).strip()
@@ -100,16 +100,16 @@ def try_row(row: Row, home: Path, checkout: Path, built: Wheels, features: list[
         run(base, "-m", "pip", *build, cwd=checkout, OPRACK_TORCH_DIR=torch)
         (wheels[feature],) = (home / feature).glob("*.whl")
         assert kernels_of(wheels[feature], feature) == kernels_of(built[feature], feature), feature
-        with installed(f"{feature} alone", wheels[feature], base=base) as python:
+        with installed(f"{feature} alone", wheels[feature], base=home) as python:
             slowest = max(slowest, min(check_features(python, feature) for _ in range(3)))
-    with installed("all together", *wheels.values(), base=base) as python:
+    with installed("all together", *wheels.values(), base=home) as python:
         folders = [f"packages/{name}/tests" for name in [*features, "fbgemm_compat"]]
         command = ["-m", "pytest", "-q", "-n", "auto", "-m", "not gpu", "-k", TESTS]
         skipped = "--ignore=packages/moe_gather/tests/test_transformers.py"
         report = python(*command, skipped, *folders, "ci/tests/test_one_model.py", cwd=checkout)
         passed = report.splitlines()[-1].partition(" passed")[0]
     version = run(base, "-c", "import torch; print(torch.__version__)").split()[-1]
-    fbgemm = beside_fbgemm(wheels, base, row)
+    fbgemm = beside_fbgemm(wheels, home, row)
     return [
         row.python,
         version,

@@ -3,11 +3,12 @@
 import copy
 import re
 import sys
+from functools import partial
 
 import pytest
 import quantize_llm
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from oprack.testing import assert_same_bits
 
@@ -17,17 +18,38 @@ def run_example(monkeypatch, *arguments):
     quantize_llm.main()
 
 
-def test_the_pretrained_model_keeps_its_perplexity(monkeypatch, capsys):
+def printed_by_example(monkeypatch, capsys, *arguments):
     """Downloads the model, 270 MB, unless it is cached."""
-    run_example(monkeypatch)
-    printed = capsys.readouterr().out
+    run_example(monkeypatch, *arguments)
+    return capsys.readouterr().out
+
+
+@pytest.mark.large
+def test_the_pretrained_model_keeps_its_perplexity(monkeypatch, capsys):
+    """A CPU without bf16 instructions needs a quarter of an hour for it."""
+    printed = printed_by_example(monkeypatch, capsys)
     bf16, fp8, int4 = map(float, re.findall(r"perplexity (\S+)", printed))
     assert int(re.search(r"(\d+) tokens", printed)[1]) >= 10_000
     assert fp8 == pytest.approx(bf16, rel=0.05)
     twins = [float(value) for value in re.findall(r"twin (\S+)", printed)]
     assert [fp8, int4] == pytest.approx(twins, rel=0.01)
+
+
+def test_the_example_prints_the_sizes(monkeypatch, capsys):
+    printed = printed_by_example(monkeypatch, capsys, "--tokens", 4)
     sizes = [float(value) for value in re.findall(r"(\S+) MB", printed)]
     assert sizes == pytest.approx([269, 163, 114], abs=1)
+
+
+def test_the_pretrained_model_keeps_its_perplexity_on_one_window():
+    """Between the layers it computes in fp32, which every CPU does quickly."""
+    text = quantize_llm.read_text(None)[:20_000]
+    ids = AutoTokenizer.from_pretrained(quantize_llm.MODEL)(text)["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(quantize_llm.MODEL, dtype=torch.float32)
+    score = partial(quantize_llm.perplexity, tokens=torch.tensor(ids[: quantize_llm.WINDOW + 1]))
+    assert score(quantize_llm.converted(model, "fp8")) == pytest.approx(score(model), rel=0.05)
+    twin = quantize_llm.twin(model, "int4")
+    assert score(quantize_llm.converted(model, "int4")) == pytest.approx(score(twin), rel=0.01)
 
 
 @pytest.mark.parametrize(

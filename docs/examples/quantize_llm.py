@@ -19,6 +19,7 @@ from oprack.cutlass_quantize import build_info, quantize_model
 
 Format = Literal["fp8", "int4"]
 FORMATS: tuple[Format, ...] = ("fp8", "int4")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 128
 WINDOW = 1024
 
@@ -98,9 +99,7 @@ def main() -> None:
     on_gpu = torch.cuda.is_available() and build_info()["cuda"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, nargs="?", help="default: Python's own help topics")
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
-    )
+    parser.add_argument("--model", default=MODEL, help="a name or a folder")
     parser.add_argument("--tokens", type=int, default=10_240, help="how many to score")
     parser.add_argument("--device", default="cuda" if on_gpu else "cpu")
     options = parser.parse_args()
