@@ -54,9 +54,8 @@ def _entry(name: str, thing: Any) -> list[str]:
 
 
 def page(feature: str, module: ModuleType) -> str:
-    parts = [
-        (DOCS / f"{feature}.md").read_text(encoding="utf-8").partition(MARK)[0] + MARK.rstrip()
-    ]
+    written = (DOCS / f"{feature}.md").read_text(encoding="utf-8").partition(MARK)[0]
+    parts = [written.rstrip(), MARK.rstrip()]
     for name in sorted(module.__all__, key=str.lower):
         parts += [f"### `{name}`", *_entry(name, getattr(module, name))]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import results
 from reference import page
 
 from oprack import core
@@ -29,16 +30,17 @@ def test_python_blocks_run(path):
 
 
 def test_ci_runs_every_nox_session_that_a_block_shows():
-    """The matrix runs the blocks of pip commands."""
-    shown = re.findall(r"nox -s (\w+)", "".join(b for p in PAGES for b in blocks_of(p, "sh")))
-    run = " ".join(re.findall(r"^ci/nox -s (.*)", (ROOT / ".ci/run").read_text(), re.MULTILINE))
+    """The matrix runs the blocks of pip commands, and the full one those of extending.md."""
+    pages = [path for path in PAGES if path.name != "extending.md"]
+    shown = re.findall(r"nox -s (\w+)", "".join(b for p in pages for b in blocks_of(p, "sh")))
+    run = " ".join(re.findall(r"ci/nox -s (.*)", (ROOT / ".ci/run").read_text(), re.MULTILINE))
     assert shown and set(shown) <= set(run.split())
 
 
 @pytest.mark.parametrize("path", sorted(PAGES), ids=name_of)
 def test_links(path):
     prose = re.sub(r"```.*?```|`[^`]*`", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
-    for link in re.findall(r"\]\(([^)]+)\)", prose):
+    for link in re.findall(r"\]\(([^) ]+)[^)]*\)", prose):
         name, _, anchor = link.partition("#")
         target = path.parent / name if name else path
         assert target.exists(), link
@@ -50,4 +52,18 @@ def test_links(path):
 @pytest.mark.parametrize("feature", [plugin.feature for plugin in core.list_plugins()])
 def test_the_reference_follows_the_docstrings(feature):
     written = (ROOT / "docs" / f"{feature}.md").read_text(encoding="utf-8")
-    assert written == page(feature, core.load(feature)), "run `python ci/reference.py`"
+    assert written == page(feature, core.load(feature)), "run `ci/nox -s docs`"
+
+
+def test_the_figures_follow_the_benchmarks_json():
+    for path, text in [("docs/results.md", results.page()), ("README.md", results.readme())]:
+        assert (ROOT / path).read_text(encoding="utf-8") == text, "run `ci/nox -s docs`"
+
+
+def test_every_environment_variable_is_listed():
+    sources = [ROOT / "common", *ROOT.glob("packages/*/csrc"), *ROOT.glob("packages/*/src")]
+    files = [f for top in sources for f in top.rglob("*.*") if f.suffix in (".py", ".h", ".cpp")]
+    text = "".join(file.read_text(encoding="utf-8") for file in files)
+    used = set(re.findall(r'"(OPRACK_[A-Z_]+|FBGEMM_TBE_[A-Z_]+)"', text))
+    listed = (ROOT / "docs/environment.md").read_text(encoding="utf-8")
+    assert used == set(re.findall(r"`((?:OPRACK|FBGEMM)_\w+)`", listed))
