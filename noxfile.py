@@ -11,6 +11,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).with_name("ci")))
 
 import shared_environment
+from build_dist import IN_THIS_ENVIRONMENT
 
 nox.options.sessions = ["lint", "typecheck", "tests"]
 nox.options.default_venv_backend = "venv"
@@ -161,7 +162,7 @@ def release(session: nox.Session) -> None:
         "python",
         "-m",
         "build",
-        "--no-isolation",
+        *IN_THIS_ENVIRONMENT,
         "--outdir",
         str(output),
         folders[name],

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# CUTLASS is installed for its headers, without the packages that it requires.
+IN_THIS_ENVIRONMENT = ["--no-isolation", "--skip-dependency-check"]
 
 
 def build_all(checkout: Path, output: Path) -> None:
@@ -16,7 +18,7 @@ def build_all(checkout: Path, output: Path) -> None:
     env = {**os.environ, "OPRACK_PIN_SIBLINGS": "1"}
     for folder in [checkout, checkout / "common", *sorted(checkout.glob("packages/*/"))]:
         target = output / "compat" if folder.name == "fbgemm_compat" else output
-        command = [sys.executable, "-m", "build", "--no-isolation", "--sdist", "--wheel"]
+        command = [sys.executable, "-m", "build", *IN_THIS_ENVIRONMENT, "--sdist", "--wheel"]
         command += ["--outdir", str(target)]
         subprocess.run([*command, str(folder)], env=env, check=True)
 
