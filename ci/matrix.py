@@ -68,6 +68,8 @@ class Matrix:
 
     def compat(self) -> None:
         for way, requirement in self.ways("fbgemm_compat").items():
+            if not (self.full or way == "sdist"):  # Later steps take its wheel and its folder.
+                continue
             label = f"fbgemm_compat, from its {way}"
             with installed(label, requirement, self.wheel("jagged_cumsum")) as python:
                 output = python("-c", RUN_COMPAT)

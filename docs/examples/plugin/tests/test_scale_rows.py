@@ -21,7 +21,7 @@ class TestScaleRows(Conformance):
         return arguments(draw(size), draw(size), draw(strategies.sampled_from(FLOATS)))
 
     def reference(self, x, scales):
-        return (scales.diag().double() @ x.double()).to(x.dtype)
+        return (scales.double()[:, None] * x.double()).to(x.dtype)
 
     def bad_arguments(self):
         return [BadInput("scales [3] do not fit x [2, 4]", (torch.ones(2, 4), torch.ones(3)))]
