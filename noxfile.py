@@ -124,7 +124,8 @@ def bench(session: nox.Session) -> None:
 def wheels(session: nox.Session) -> None:
     """Build, check and load a wheel and an sdist of everything, in dist/ and dist/compat/."""
     share_groups(session)
-    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    for old in [*ROOT.glob("dist/oprack*"), *ROOT.glob("dist/compat/*")]:
+        old.unlink()
     with shared_environment.lock("build"):
         session.run("python", "ci/build_dist.py", "dist")
     built = sorted(map(str, ROOT.glob("dist/oprack_*.whl")))

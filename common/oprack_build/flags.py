@@ -6,6 +6,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,6 +78,8 @@ def _flags(
     if not target.has_sm90a:
         return None
     cutlass = [_headers("cutlass", dependencies)] if "cutlass" in dependencies else []
+    # nvcc's fast compilation makes ptxas several times slower on CUTLASS's templates.
+    device = [re.sub(r"-Ofc=\w+", "", flags) for flags in device]
     # CUTLASS is C++17, and C++20 warns of its implicit captures of `this`.
     return [*shared, *cutlass], [*device, *Arch("90a").flags(), "-diag-suppress=2908"]
 

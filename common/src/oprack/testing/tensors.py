@@ -43,7 +43,9 @@ def describe(tree: Any) -> list[tuple[torch.Size, torch.dtype]]:
 def assert_same_bits(actual: Any, expected: Any) -> None:
     assert describe(actual) == describe(expected)
     for ours, theirs in zip(tensors_in(actual), tensors_in(expected), strict=True):
-        torch.testing.assert_close(as_bytes(ours).cpu(), as_bytes(theirs).cpu())
+        both = as_bytes(ours).cpu(), as_bytes(theirs).cpu()
+        if not torch.equal(*both):
+            torch.testing.assert_close(*both)  # It is slower, but says where they differ.
 
 
 def _strided(tensor: Tensor) -> Tensor:
