@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -70,10 +71,18 @@ def _build_file(steps: list[Step], target: Target, module: str) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _clang_cuda_flags(target: Target) -> list[str]:
+    """nvcc knows its toolkit's folders, also where the command on PATH is only a wrapper."""
+    command = [str(target.nvcc), "--dryrun", "-c", "any.cu"]
+    settings = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    flags = ["-xcuda", "--cuda-gpu-arch=sm_90a", "--no-cuda-version-check"]
+    flags += [f"--cuda-path={top}" for top in re.findall(r" TOP=(.*)", settings)]
+    return flags + shlex.split(" ".join(re.findall(r"INCLUDES=(.*)", settings)))
+
+
 def _compile_commands(steps: list[Step], target: Target, csrc: Path, build: Path) -> str:
     """For clangd, which takes clang's flags, and knows files by the paths that editors open."""
-    cuda = ["-xcuda", "--cuda-gpu-arch=sm_90a", "--no-cuda-version-check"]
-    cuda += [f"--cuda-path={Path(target.nvcc).resolve().parents[1]}"] if target.archs else []
+    cuda = _clang_cuda_flags(target) if target.archs else []
     commands = []
     for step in steps:
         flags = shlex.split(" ".join(step.source_flags)) + cuda * step.is_cuda

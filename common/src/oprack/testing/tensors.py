@@ -32,8 +32,9 @@ def to_device(tree: Any, device: str) -> Any:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
-    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def describe(tree: Any) -> list[tuple[torch.Size, torch.dtype]]:
