@@ -39,6 +39,8 @@ from torchrec_cases import (
     loss_of,
 )
 
+from oprack.testing.processes import leave_process_group
+
 OPTIMIZERS = {
     "sgd": (torch.optim.SGD, {}),
     "rowwise_adagrad": (RowWiseAdagrad, {"eps": EPS}),
@@ -221,4 +223,4 @@ if __name__ == "__main__":
     results["on oprack"] = from_all_ranks("oprack" in fbgemm_gpu.__version__)
     if dist.get_rank() == 0:
         torch.save(results, output)
-    dist.destroy_process_group()
+    leave_process_group()

@@ -15,6 +15,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from oprack.tbe_training import DenseTableBatchedEmbeddingBagsCodegen, EmbOptimType, SparseType
 from oprack.testing import assert_same_bits
+from oprack.testing.processes import leave_process_group
 
 SHAPES = [(30, 8), (7, 16)]
 
@@ -94,7 +95,7 @@ def check_two_ranks(rank, store):
     frozen.tables.requires_grad_(True)
     with refused:
         wrapped(*batch).sum().backward()
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 def test_ddp_over_two_ranks_takes_only_frozen_or_ignored_tables(tmp_path):

@@ -4,6 +4,9 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NoReturn
+
+import torch
 
 
 def run_python(*arguments: str | Path, **env: str | None) -> subprocess.CompletedProcess[str]:
@@ -19,3 +22,13 @@ def python_output(*arguments: str | Path, **env: str | None) -> str:
     done = run_python(*arguments, **env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def leave_process_group() -> NoReturn:
+    """End a rank whose work has succeeded, without the interpreter's shutdown.
+
+    A gloo thread that frees its last tensors during that shutdown aborts the process.
+    """
+    torch.distributed.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)
