@@ -87,16 +87,18 @@ class HeldShare {
     for (int i = 0; i < kHeld; ++i) loaded_[i] = source.load(source.place(i));
   }
 
-  // The share's largest magnitude, ignoring NaN. Call it after each `load`.
+  // The share's largest magnitude, ignoring NaN. Call it after each `load`. The held vectors come
+  // last, or the compiler would wait for some before it has asked for all.
   __device__ __forceinline__ float find_amax() {
     float amax = 0;
+#pragma unroll 2
+    for (int64_t at = source_.place(kHeld); at < source_.end; at += source_.step()) {
+      amax = fmaxf(amax, magnitude(Source::values(source_.load(at))));
+    }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       held_[i] = Source::values(loaded_[i]);
       amax = fmaxf(amax, magnitude(held_[i]));
-    }
-    for (int64_t at = source_.place(kHeld); at < source_.end; at += source_.step()) {
-      amax = fmaxf(amax, magnitude(Source::values(source_.load(at))));
     }
     return amax;
   }
@@ -106,6 +108,7 @@ class HeldShare {
   __device__ __forceinline__ void each(int64_t end, const Write& write) const {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) write(source_.place(i), held_[i]);
+#pragma unroll 1
     for (int64_t at = source_.place(kHeld); at < end; at += source_.step()) {
       write(at, Source::values(source_.load(at)));
     }
