@@ -51,7 +51,10 @@ def pad_reference(values, offsets, max_lengths, padding_value=0):
     shape = (len(offsets[0]) - 1, *max_lengths)
     rows, places = slots(offsets, max_lengths)
     exact = torch.float64 if isinstance(padding_value, float) else torch.int64
-    padding = torch.tensor(padding_value, dtype=exact).to(values.dtype)
+    padding = torch.tensor(padding_value, dtype=exact)
+    if values.dtype == torch.float8_e4m3fn:
+        padding = padding.clamp(-448, 448)
+    padding = padding.to(values.dtype)
     dense = padding.expand(math.prod(shape), *values.shape[1:])
     return dense.index_put((places,), values[rows]).view((*shape, *values.shape[1:]))
 
@@ -273,6 +276,13 @@ def test_any_dtype_is_padded(device, name, padding):
         row[:1].to(device), [tensor([0, 1], device=device)], [3], padding
     )
     assert_same_bits(dense, row[None])
+
+
+@pytest.mark.parametrize("padding", [-50_000, 50_000])
+def test_e4m3_padding_saturates(device, padding):
+    values = torch.ones(1, device=device).to(torch.float8_e4m3fn)
+    dense = jagged_1d_to_dense(values, tensor([0, 1], device=device), 2, padding)
+    assert dense.float().tolist() == [[1, math.copysign(448, padding)]]
 
 
 def test_second_derivatives(device):

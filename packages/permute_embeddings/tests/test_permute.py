@@ -140,6 +140,7 @@ class TestPermuteMultiEmbedding(AgainstFbgemm):
             [0, 0, 0, 2, 2, 0],
             "permutes[1] names a tensor or columns that do not exist",
         )
+        without_rows = case(missing, [1, 0, 0, 2, 2, 0], []).arguments[1:]
         return [
             case(missing, [1, 0, 0, 2, 2, 0], [3, 4, 0, 0]),
             case(missing, [0, -1, 0, 2, 2, 0], [3, 4, 0, 0]),
@@ -150,6 +151,7 @@ class TestPermuteMultiEmbedding(AgainstFbgemm):
             case("permutes[0] and permutes[1] write the same", [0, 0, 0, 1, 2, 0], [3, 0, 2, 0]),
             case("in_shapes[0] is 5, but that input has 4", good, [3, 4, 1, 2], in_width=5),
             case("out_shapes[0] is 3, but out_lengths has 4", good, [3, 4, 1, 2], out_width=3),
+            BadInput(missing, ([torch.ones(0, 4)], *without_rows), [torch.ones(0, 4)]),
         ]
 
 

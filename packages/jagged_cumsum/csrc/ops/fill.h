@@ -35,6 +35,7 @@ Fill fill_of(const Call& call, ScalarType dtype, Number value) {
   };
   const float single = value;
   const double wide = value;
+  const float saturated = std::clamp(single, -448.0f, 448.0f);  // torch's releases differ in this.
   // clang-format off
   switch (dtype) {
     case ScalarType::Bool: return repeated(value != 0);
@@ -46,7 +47,7 @@ Fill fill_of(const Call& call, ScalarType dtype, Number value) {
     case ScalarType::UInt16: return integer(uint16_t{});
     case ScalarType::UInt32: return integer(uint32_t{});
     case ScalarType::UInt64: return integer(uint64_t{});
-    case ScalarType::Float8_e4m3fn: return repeated(torch::headeronly::Float8_e4m3fn(single));
+    case ScalarType::Float8_e4m3fn: return repeated(torch::headeronly::Float8_e4m3fn(saturated));
     case ScalarType::Float8_e5m2: return repeated(torch::headeronly::Float8_e5m2(single));
     case ScalarType::Half: return repeated(Half(single));
     case ScalarType::BFloat16: return repeated(BFloat16(single));

@@ -17,6 +17,14 @@ struct BlockTable {
   const Block* uploaded;  // Used instead when there are more blocks than that.
 };
 
+// A wrong plan is an error even where there is nothing to copy.
+struct Audit {
+  ColumnCopy copy;
+  const Block* blocks;
+
+  __device__ void operator()(int64_t worker) const { copy.audit(blocks, worker, kThreads); }
+};
+
 // The segments that cover one unit. `first` and `last` hold only if `count` is not zero.
 struct Cover {
   int first, last, count;
@@ -236,16 +244,17 @@ void launch_column_copy(const Gpu& gpu, const ColumnCopy& copy, std::vector<Bloc
     column_tiles += ceil_div(blocks[i].width * copy.element_bytes, kTileBytes);
     row_bytes += blocks[i].width * copy.element_bytes;
   }
-  if (column_tiles == 0 || copy.rows == 0) return;
+  const bool empty = column_tiles == 0 || copy.rows == 0;
 
   BlockTable table{};
-  if (blocks.size() <= kInlineBlocks) {
+  if (blocks.size() <= kInlineBlocks && !empty) {
     std::ranges::copy(blocks, table.inline_blocks);
   } else {
     Block* uploaded = gpu.allocate<Block>(blocks.size());
     upload(gpu, uploaded, blocks.data(), blocks.size() * sizeof(Block));
     table.uploaded = uploaded;
   }
+  if (empty) return launch_each(gpu, kThreads, Audit{copy, table.uploaded});
   int64_t source_bytes = 0;
   for (int i = 0; i < copy.sources; ++i) source_bytes += blocks[i].width * copy.element_bytes;
   auto kernel = column_copy_kernel<void>;
