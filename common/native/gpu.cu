@@ -73,6 +73,7 @@ const GpuInfo& gpu_info(int device) {
 }
 
 bool is_capturing(const Gpu& gpu) {
+  if (gpu.stream == nullptr) return false;  // The default stream cannot be captured.
   cudaStreamCaptureStatus status;
   check_cuda(cudaStreamIsCapturing(stream_of(gpu), &status));
   return status != cudaStreamCaptureStatusNone;

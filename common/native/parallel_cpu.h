@@ -18,16 +18,17 @@ inline constexpr int64_t kElementsWorthAThread = 32768;
 // item touches. An exception would lose its message in the ABI, so it is carried across here.
 template <typename Body>
 void parallel_ranges(int64_t count, int64_t cost, const Body& body) {
+  const int64_t grain = ceil_div(kElementsWorthAThread, std::max<int64_t>(cost, 1));
+  if (count <= grain) return count > 0 ? body(0, count) : void();
   std::exception_ptr failure;
   std::once_flag once;
-  torch::stable::parallel_for(0, count, ceil_div(kElementsWorthAThread, std::max<int64_t>(cost, 1)),
-                              [&](int64_t begin, int64_t end) {
-                                try {
-                                  body(begin, end);
-                                } catch (...) {
-                                  std::call_once(once, [&] { failure = std::current_exception(); });
-                                }
-                              });
+  torch::stable::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+    try {
+      body(begin, end);
+    } catch (...) {
+      std::call_once(once, [&] { failure = std::current_exception(); });
+    }
+  });
   if (failure) std::rethrow_exception(failure);
 }
 

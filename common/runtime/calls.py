@@ -1,10 +1,17 @@
-"""Calling an op with as little host time as its arguments allow."""
+"""Calling an op with as little host time as its arguments allow.
 
+An op's autograd kernel is Python, and reaching it through the dispatcher costs more than all the
+rest of a call. So a plain eager call does that kernel's work first, and enters the dispatcher below
+it, where the profiler, dispatch modes and tensor subclasses still see the op.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .torch_internals import (
     BelowAutograd,
@@ -12,9 +19,13 @@ from .torch_internals import (
     any_requires_grad,
     in_forward_mode,
     in_transform,
+    is_traced,
     kernel_of,
     tree_leaves,
 )
+
+# By `kernel_of(op)`: its `Recorder.from_python`.
+recorders: dict[Any, Callable[[tuple[Any, ...]], Any]] = {}
 
 
 def refuse_forward_mode(name: str, *arguments: Any) -> None:
@@ -26,24 +37,26 @@ def refuse_forward_mode(name: str, *arguments: Any) -> None:
             raise NotImplementedError(f"{name} does not support forward-mode differentiation")
 
 
-def call(op: Any, *arguments: Any) -> Any:
-    """Call an op, skipping its autograd kernel when that would have nothing to do.
-
-    That kernel is Python, and costs more host time than all the rest of a call.
-    """
-    traced = is_compiling() or in_transform() or in_forward_mode()
-    if traced or (torch.is_grad_enabled() and any_requires_grad(*arguments)):
-        return op(*arguments)
-    with BelowAutograd():
-        return kernel_of(op)(*arguments)
+def call(op: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call an op, without the dispatcher's way through its autograd kernel where that is safe."""
+    if is_dynamo_compiling():
+        return op(*arguments, **keywords)
+    kernel, guard = kernel_of(op), None
+    if is_traced():
+        pass
+    elif not (is_grad_enabled() and (any_requires_grad(*arguments, **keywords) or in_transform())):
+        guard = BelowAutograd()  # It acts for as long as it lives; `with` would add two calls.
+    elif not keywords and kernel in recorders:
+        result = recorders[kernel](arguments)
+        if result is not NotImplemented:
+            return result
+    try:
+        return kernel(*arguments, **keywords)  # `torch.jit.trace` needs one line for all its runs.
+    finally:
+        del guard
 
 
 class QuickPacket(OpOverloadPacket):  # type: ignore[misc]
-    """Does for callers of `torch.ops.oprack.<name>` what `call` does."""
+    """Gives callers of `torch.ops.oprack.<name>` the same."""
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        tracks = torch.is_grad_enabled() and any_requires_grad(*arguments, **keywords)
-        if tracks or is_compiling() or in_transform() or in_forward_mode():
-            return kernel_of(self)(*arguments, **keywords)
-        with BelowAutograd():
-            return kernel_of(self)(*arguments, **keywords)
+    __call__ = call

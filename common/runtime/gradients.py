@@ -6,16 +6,16 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_compiling
 
-from .calls import QuickPacket, refuse_forward_mode
+from .calls import QuickPacket, recorders, refuse_forward_mode
 from .fakes import fake
 from .kernels import library, ops
+from .recording import Recorder
 from .torch_internals import (
-    AutogradInfo,
     BelowAutograd,
+    after_autograd_keys,
     any_requires_grad,
     in_transform,
     kernel_of,
-    make_autograd_impl,
 )
 
 
@@ -24,24 +24,27 @@ def gradient(
 ) -> None:
     """Register the op's gradient, as `torch.library.register_autograd` takes it.
 
-    This builds the same kernel as that function does, and adds a refusal of forward mode.
+    Unlike that function's kernel, this one is quick, and refuses forward mode.
     """
-    kernel = make_autograd_impl(getattr(ops, name).default, AutogradInfo(backward, setup))
+    packet = getattr(ops, name)
+    op = packet.default
+    recorder = Recorder(op, backward, setup)
 
-    def with_autograd(*arguments: Any, **keywords: Any) -> Any:
+    def with_autograd(keys: Any, *arguments: Any) -> Any:
         refuse_forward_mode(name, arguments)
-        return kernel(*arguments, **keywords)
+        if torch.is_grad_enabled() and any_requires_grad(*arguments):
+            return recorder.from_dispatcher(arguments)
+        with BelowAutograd():
+            return op.redispatch(keys & after_autograd_keys, *arguments)
 
     library.impl(name, with_autograd, "Autograd", with_keyset=True)
-    getattr(ops, name).__class__ = QuickPacket
+    recorders[kernel_of(op)] = recorders[kernel_of(packet)] = recorder.from_python
+    packet.__class__ = QuickPacket
 
 
 def by_position(ctx: Any, gradients: dict[int, Any]) -> tuple[Any, ...]:
     """What a backward returns: `gradients` at their arguments' positions, and None elsewhere."""
-    return tuple(
-        gradients.get(i, [None] * len(needed) if isinstance(needed, list) else None)
-        for i, needed in enumerate(ctx.needs_input_grad)
-    )
+    return tuple(map(gradients.get, range(len(ctx.needs_input_grad))))
 
 
 def no_gradient(name: str, advice: str) -> None:

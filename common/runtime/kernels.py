@@ -46,8 +46,13 @@ def check_errors() -> None:
     for device in range(used.bit_length()):
         if used >> device & 1:
             torch.cuda.synchronize(device)
+    surface_errors()
+
+
+def surface_errors() -> None:
+    """Warn of and raise what the kernels have recorded so far, without waiting."""
     text = ctypes.create_string_buffer(1024)
     if kernel_library.oprack_take_record(True, text, len(text)):
-        warnings.warn(text.value.decode(), stacklevel=2)
+        warnings.warn(text.value.decode(), stacklevel=3)
     if kernel_library.oprack_take_record(False, text, len(text)):
         raise RuntimeError(text.value.decode())

@@ -19,6 +19,7 @@ PATHS = {
     "all_op_names": "torch._C:_dispatch_get_all_op_names",
     "parse_schema": "torch._C:parse_schema",
     "in_transform": "torch._C:_are_functorch_transforms_active",  # Its tensors hide requires_grad.
+    "in_jit_trace": "torch._C:_is_tracing",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     # Tensor subclasses.
@@ -27,8 +28,8 @@ PATHS = {
     # Autograd.
     "BelowAutograd": "torch._C:_AutoDispatchBelowAutograd",
     "any_requires_grad": "torch._C:_any_requires_grad",
-    "AutogradInfo": "torch._library.autograd:Info",
-    "make_autograd_impl": "torch._library.autograd:make_autograd_impl",
+    "after_autograd_keys": "torch._C:_after_autograd_keyset",
+    "any_autocast": "torch._C:_is_any_autocast_enabled",
     "forward_mode_is_enabled": "torch._C:_is_fwd_grad_enabled",
     # The backward that is running.
     "current_backward": "torch._C:_current_graph_task_id",  # Its number, or -1 outside any.
@@ -38,6 +39,7 @@ PATHS = {
     "wants_all_gradients": "torch.autograd:_is_checkpoint_valid",
     "will_execute": "torch._C:_will_engine_execute_node",
     # Benchmarks and tests.
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "keep_gpu_busy": "torch.cuda:_sleep",
     "scaled_mm": "torch:_scaled_mm",
     "aot_autograd_config": "torch._functorch.config",
@@ -62,6 +64,20 @@ loss_scale_of = operator.attrgetter("_scale")  # Of a GradScaler, as a tensor.
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    """By torch.compile or torch.export, outside Dynamo, or by forward mode."""
+    return torch.compiler._is_compiling_flag or forward_ad._current_level >= 0
+
+
+def shorten_function(function: Any) -> Callable[..., Any]:
+    """Spare an autograd function the Python that torch puts before its two methods.
+
+    Returns what its `apply` comes to outside `torch.func`.
+    """
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
 
 
 def is_exporting() -> bool:

@@ -34,8 +34,31 @@ def test_ops_and_tensors():
     with internals.BelowAutograd():
         result = internals.kernel_of(add)(x, x)
     assert result == 2 and not result.requires_grad
+    guard = internals.BelowAutograd()  # Without `with`, it acts until it is dropped.
+    assert not add(x, x).requires_grad
+    del guard
+    assert add(x, x).requires_grad
     before = internals.version_of(result)
     assert internals.version_of(result.add_(1)) == before + 1
+
+
+def test_a_shortened_function():
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 3 * x)
+        backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+    x = torch.ones((), requires_grad=True)
+    y = internals.shorten_function(Triple)(x)
+    assert (y, *torch.autograd.grad(y, x)) == (3, 3)
+
+
+def test_autocast_and_tracing_show():
+    seen = [internals.any_autocast(), internals.in_jit_trace()]
+    with torch.autocast("cpu"):
+        seen.append(internals.any_autocast())
+    note = lambda x: seen.append(internals.in_jit_trace()) or x + 1  # noqa: E731
+    torch.jit.trace(note, torch.ones(1), check_trace=False)
+    assert seen == [False, False, True, True]
 
 
 def test_modes():
@@ -47,6 +70,7 @@ def test_modes():
     class Notes(nn.Module):
         def forward(self, x):
             seen.append(modes())
+            assert internals.is_traced() == (seen[-1][0] or seen[-1][2])
             return x + 1
 
     Notes()(torch.ones(2))

@@ -1,10 +1,34 @@
 #include "oprack/ops/memory.h"
 
+#include <array>
+
 #include "oprack/gpu.h"
 #include "oprack/ops/errors.h"
 #include "oprack/pages_cpu.h"
 
 namespace oprack {
+namespace {
+
+// Of a contiguous tensor. The heap is slow enough to show in a small call.
+class Strides {
+  std::array<int64_t, 8> few_;
+  std::vector<int64_t> many_;
+
+ public:
+  int64_t* const data;
+  uint64_t count = 1;
+
+  explicit Strides(Sizes sizes)
+      : many_(sizes.size() > few_.size() ? sizes.size() : 0),
+        data(many_.empty() ? few_.data() : many_.data()) {
+    for (size_t i = sizes.size(); i-- > 0;) {
+      data[i] = count;
+      count *= std::max<int64_t>(sizes[i], 1);
+    }
+  }
+};
+
+}  // namespace
 
 IndexView CallMemory::indices(const Tensor& tensor, const char* name) {
   const DType dtype = check_dtype(tensor, name, {ScalarType::Int, ScalarType::Long});
@@ -42,23 +66,18 @@ Matrix CallMemory::byte_rows(const Tensor& tensor) {
 Tensor CallMemory::empty(Sizes sizes, ScalarType dtype) const {
   using torch::stable::detail::from;
   using torch::stable::detail::to;
-  std::vector<int64_t> strides(sizes.size());
-  uint64_t count = 1;
-  for (size_t i = sizes.size(); i-- > 0;) {
-    strides[i] = count;
-    count *= std::max<int64_t>(sizes[i], 1);
-  }
+  const Strides strides(sizes);
   const int32_t code = to<int32_t>(from(dtype));
   AtenTensorHandle handle = nullptr;
   const AOTITorchError status = aoti_torch_empty_strided(
-      sizes.size(), sizes.data(), strides.data(), code, device_type_, device_index_, &handle);
+      sizes.size(), sizes.data(), strides.data, code, device_type_, device_index_, &handle);
   if (status != TORCH_SUCCESS) {  // The ABI drops torch's own message.
     check(false, on_gpu() ? kNoGpuMemory : kNoHostMemory, " Tried to allocate ",
-          count * aoti_torch_dtype_element_size(code), " bytes on ",
+          strides.count * aoti_torch_dtype_element_size(code), " bytes on ",
           device_name(device_type_, device_index_));
   }
-  const Tensor result(handle);
-  if (!on_gpu()) {
+  Tensor result(handle);
+  if (!on_gpu() && strides.count > 1024) {
     advise_huge_pages(result.mutable_data_ptr(), result.numel() * result.element_size());
   }
   return result;
@@ -68,6 +87,13 @@ Tensor CallMemory::empty_rows(int64_t rows, const Tensor& like) const {
   std::vector<int64_t> shape = like.sizes().vec();
   shape[0] = rows;
   return empty(shape, like.scalar_type());
+}
+
+Tensor CallMemory::start_of(const Tensor& flat, Sizes sizes) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(flat.get(), sizes.size(), sizes.data(),
+                                                        Strides(sizes).data, 0, &handle));
+  return Tensor(handle);
 }
 
 void* CallMemory::scratch_bytes(int64_t bytes) {

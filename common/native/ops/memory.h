@@ -9,7 +9,9 @@ namespace oprack {
 
 class CallMemory : public ArgumentChecks {
  public:
-  using ArgumentChecks::ArgumentChecks;
+  CallMemory(const char* op, const Tensor& first) : ArgumentChecks(op, first) {
+    temporaries_.reserve(8);
+  }
 
   // These views last as long as this call, and copy only where the layout forces it.
   IndexView indices(const Tensor& tensor, const char* name);  // Checks for int32 or int64.
@@ -21,6 +23,8 @@ class CallMemory : public ArgumentChecks {
 
   Tensor empty(Sizes sizes, ScalarType dtype) const;
   Tensor empty_rows(int64_t rows, const Tensor& like) const;  // `like`, with another first size.
+  // The first elements of `flat`, in this shape. It takes a fraction of an allocation's time.
+  static Tensor start_of(const Tensor& flat, Sizes sizes);
   // Memory on the call's device, for as long as the call and the work that it queues.
   template <typename T>
   T* scratch(int64_t count) {

@@ -314,3 +314,9 @@ def test_more_than_2_31_elements(device):
     assert torch.equal(dense[2, :999], values[-999:])
     assert not dense[2, 999:].any()
     assert torch.equal(dense_to_jagged(dense, offsets, len(values))[0], values)
+
+
+def test_a_jit_trace_holds_the_op_where_a_gradient_is_needed():
+    values, offsets = torch.ones(3, requires_grad=True), tensor([0, 1, 3])
+    traced = torch.jit.trace(lambda v: jagged_1d_to_dense(v, offsets, 2, 0), values)
+    assert "oprack::jagged_1d_to_dense" in [node.kind() for node in traced.graph.nodes()]

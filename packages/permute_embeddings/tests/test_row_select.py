@@ -171,3 +171,10 @@ def test_more_than_2_31_elements(device):
     picked = batch_index_select_dim0(x, order, [rows], [rows], [width])
     assert torch.equal(picked[width - 1 :: width], x[::width][order])
     assert torch.equal(torch.autograd.grad(picked, x, picked.detach())[0], x)
+
+
+def test_the_caller_may_change_its_lists_before_the_backward(device):
+    x, rows = torch.ones(6, device=device, requires_grad=True), [2, 4]
+    picked = batch_index_select_dim0(x, tensor([1, 0], device=device), [1, 1], rows, [1, 1])
+    rows.reverse()
+    assert torch.autograd.grad(picked.sum(), x)[0].tolist() == [0, 1, 1, 0, 0, 0]

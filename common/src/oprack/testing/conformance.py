@@ -18,6 +18,7 @@ from oprack.core.torch_internals import keep_gpu_busy, schema_of
 from .description import Arguments as Arguments
 from .description import BadInput as BadInput
 from .hostile import Hostile
+from .observers import OBSERVERS
 from .tensors import (
     INDICES,
     LAYOUTS,
@@ -214,6 +215,20 @@ class Conformance(Hostile):
                 actual = self.outcome(call(*arguments), arguments)
                 assert_same_bits(actual, expected)
                 assert [t.requires_grad for t in actual] == [t.requires_grad for t in expected]
+
+    def test_no_shortcut_hides_the_op(self, plain: Arguments, device: str) -> None:
+        """Each observer of a quick call sees the ops that it sees of `torch.ops.<name>.default`."""
+        packet = getattr(torch.ops.oprack, self.name)
+        quick = (
+            [packet] if self.name.startswith("_") else [packet, getattr(self.package, self.name)]
+        )
+        for prepare in (tuple, self.with_grad)[: 1 + (self.differentiable is not None)]:
+            for observe in OBSERVERS:
+                expected = observe(self.op, prepare(to_device(plain, device)))
+                assert expected
+                for call in quick:
+                    seen = observe(call, prepare(to_device(plain, device)))
+                    assert seen and (call is not packet or seen == expected), observe.__name__
 
     def test_meta(self, sample: Arguments) -> None:
         if self.waits(*sample):

@@ -5,7 +5,8 @@ import gc
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,7 +54,8 @@ def _gpu_limit() -> Iterator[Callable[[int], None]]:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     with torch.cuda.stream(torch.cuda.Stream()):
-        ballast = [torch.empty(512, dtype=torch.uint8, device="cuda") for _ in range(4096)]
+        block = partial(torch.empty, 512, dtype=torch.uint8, device="cuda")
+        ballast, rest = [block() for _ in range(4096)], []
 
         def allow(step: int) -> None:
             kept = 4096 - max(step, int(1.15**step) - 1)
@@ -61,6 +63,11 @@ def _gpu_limit() -> Iterator[Callable[[int], None]]:
             del ballast[max(kept, 0) :]
 
         try:
+            # Streams come from a pool, so this one may own a segment that is only partly in use.
+            allow(0)
+            with suppress(torch.OutOfMemoryError):
+                while True:
+                    rest.append(block())
             yield allow
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,10 +1,35 @@
 #pragma once
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "oprack/parallel_cpu.h"
 #include "sums/scan.h"
 #include "sums/sums_cpu.h"
 
 namespace oprack {
+
+// Writes running sums four at a time, and returns how many. That is none if it meets a negative
+// value or sum, which lengths give only when they overflow.
+inline int64_t running_lengths(const int32_t* input, int32_t* output, int64_t count, int32_t sum) {
+  int64_t i = 0;
+#ifdef __SSE2__
+  __m128i carry = _mm_set1_epi32(sum), signs = carry;
+#pragma GCC unroll 2
+  for (; i + 4 <= count; i += 4) {
+    const __m128i values = _mm_loadu_si128(reinterpret_cast<const __m128i*>(input + i));
+    const __m128i pairs = _mm_add_epi32(values, _mm_slli_si128(values, 4));
+    const __m128i own = _mm_add_epi32(pairs, _mm_slli_si128(pairs, 8));
+    const __m128i sums = _mm_add_epi32(own, carry);
+    carry = _mm_add_epi32(carry, _mm_shuffle_epi32(own, 0xff));
+    signs = _mm_or_si128(signs, _mm_or_si128(values, sums));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(output + i), sums);
+  }
+  if (_mm_movemask_ps(_mm_castsi128_ps(signs))) return 0;
+#endif
+  return i;
+}
 
 // Writes `count` running sums that go on from `sum`. Returns the first that overflows, or `count`.
 template <typename T>
@@ -12,8 +37,11 @@ int64_t running_sums(const T* input, T* output, int64_t count, SumOf<T> sum) {
   bool fits;
   if constexpr (std::is_integral_v<T>) {  // Until it overflows, T is exact, and quicker.
     T running = narrow<T>(sum, fits);
+    int64_t i = 0;
+    if constexpr (std::is_same_v<T, int32_t>) i = running_lengths(input, output, count, running);
+    if (i > 0) running = output[i - 1];
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < count; ++i) {
+    for (; i < count; ++i) {
       if (__builtin_add_overflow(running, input[i], &running)) return i;
       output[i] = running;
     }
