@@ -13,7 +13,6 @@ from torch import nn
 from oprack import cutlass_quantize, jagged_cumsum, moe_gather, permute_embeddings, tbe_training
 from oprack.testing import assert_same_bits
 
-SAMPLES = sorted(Path(__file__).with_name("saved").glob("*-internal-ops.pt2"))
 # These serve only a backward or a constructor, or the programs of older samples.
 NEVER_EXPORTED = ("_backward", "_gradient", "_tbe_update", "_tbe_pinned_empty", "_tbe_lookup")
 
@@ -50,6 +49,27 @@ class EveryInternalOp(nn.Module):
         ]
 
 
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        plain = nn.Linear(16, 8, bias=False)
+        plain.weight = nn.Parameter(torch.arange(128.0).view(8, 16))
+        self.layer = cutlass_quantize.quantize_model(plain, "fp8")
+
+    def forward(self, x, ids, offsets):
+        return self.layer(x)
+
+
+# By the end of a sample's name.
+MODULES = {"internal-ops": EveryInternalOp, "fp8-layer": Layer}
+SAVED = Path(__file__).with_name("saved")
+SAMPLES = sorted(path for ending in MODULES for path in SAVED.glob(f"*-{ending}.pt2"))
+
+
+def module_of(path):
+    return MODULES[Path(path).stem.split("-", 1)[1]]()
+
+
 def inputs():
     return torch.randn(4, 16), torch.tensor([4, 0, 3, 3]), torch.tensor([0, 2, 4])
 
@@ -58,7 +78,7 @@ def inputs():
 @torch.no_grad()
 def test_a_sample_gives_what_the_functions_give(sample):
     arguments = inputs()
-    assert_same_bits(torch.export.load(sample).module()(*arguments), EveryInternalOp()(*arguments))
+    assert_same_bits(torch.export.load(sample).module()(*arguments), module_of(sample)(*arguments))
 
 
 def test_the_samples_have_every_internal_op_of_a_forward():
@@ -71,7 +91,7 @@ def test_the_samples_have_every_internal_op_of_a_forward():
 
 if __name__ == "__main__":
     with torch.no_grad():
-        program = torch.export.export(EveryInternalOp(), inputs())
+        program = torch.export.export(module_of(sys.argv[1]), inputs())
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It has the paths of the machine.
     torch.export.save(program, sys.argv[1])

@@ -13,6 +13,8 @@ struct GemmShape {
   int64_t groups = 1;
   bool uneven = false;         // Only the GPU knows the sizes of the groups.
   bool aligned_output = true;  // Its rows start on 16-byte boundaries.
+
+  bool operator==(const GemmShape&) const = default;
 };
 
 // Calls `visit(plan, nanoseconds)` for each candidate, in an order that the costs do not change.

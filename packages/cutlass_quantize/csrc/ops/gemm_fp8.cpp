@@ -2,6 +2,7 @@
 #include "oprack/ops/fp8.h"
 #include "ops/checks.h"
 #include "ops/product.h"
+#include "ops/quantize_rows.h"
 
 namespace oprack {
 namespace {
@@ -30,6 +31,25 @@ Tensor f8f8bf16_rowwise(const Tensor& XQ, const Tensor& WQ, const Tensor& x_scal
                         const Tensor& w_scale, const OptionalTensor& bias, bool use_fast_accum) {
   Call call("f8f8bf16_rowwise", XQ);
   return rowwise(call, XQ, WQ, 2, x_scale, w_scale, bias, use_fast_accum).run();
+}
+
+// One op for a whole layer, since the way to an op takes longer than its two launches.
+Tensor fp8_linear(const Tensor& input, const Tensor& WQ, const Tensor& w_scale,
+                  const OptionalTensor& bias) {
+  Call call("Fp8Linear", input);
+  check_float_rows(call, input, "input");
+  const int64_t rows = leading_size(input), code_bytes = round_up(input.numel(), 128);
+  check_size(call, rows, "M");
+  const Tensor both = call.empty({code_bytes + 4 * rows}, ScalarType::Float8_e4m3fn);
+  const Tensor codes = Call::start_of(both, input.sizes());
+  float* scales =
+      reinterpret_cast<float*>(static_cast<char*>(both.mutable_data_ptr()) + code_bytes);
+  Product product = fp8_product(call, kFp8, codes, WQ, 2, "the input", "the weight");
+  product.gemm.x_scale = {scales};
+  product.gemm.w_scale = product.channel_scales(w_scale, "weight_scale");
+  product.set_bias(bias);
+  quantize_rows(call, input, {}, codes, scales);
+  return product.run();
 }
 
 void f8f8bf16_rowwise_out(const Tensor& XQ, const Tensor& WQ, const Tensor& x_scale,
@@ -164,6 +184,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
   m.def(
       "f8f8bf16_rowwise_grouped_stacked(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, "
       "Tensor M_sizes) -> Tensor");
+  m.def("_fp8_linear(Tensor input, Tensor WQ, Tensor w_scale, Tensor? bias) -> Tensor");
   m.def("f8f8bf16(Tensor XQ, Tensor WQ, Tensor scale, bool use_fast_accum=True) -> Tensor");
   m.def(
       "f8f8bf16_tensorwise(Tensor XQ, Tensor WQ, float scale, bool use_fast_accum=True) -> Tensor");
@@ -184,6 +205,7 @@ OPRACK_IMPL("f8f8bf16_rowwise_out", f8f8bf16_rowwise_out)
 OPRACK_IMPL("_f8f8bf16_rowwise_batched", f8f8bf16_rowwise_batched)
 OPRACK_IMPL("_into_f8f8bf16_rowwise_batched", into_f8f8bf16_rowwise_batched)
 OPRACK_IMPL("f8f8bf16_rowwise_grouped_stacked", f8f8bf16_rowwise_grouped_stacked)
+OPRACK_IMPL("_fp8_linear", fp8_linear)
 OPRACK_IMPL("f8f8bf16", f8f8bf16)
 OPRACK_IMPL("f8f8bf16_tensorwise", f8f8bf16_tensorwise)
 OPRACK_IMPL("_f8f8bf16_cublas", f8f8bf16_cublas)

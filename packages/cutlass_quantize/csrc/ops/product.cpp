@@ -40,6 +40,22 @@ bool is_shiftable(int columns, int least, int k) {
   return columns >= k || (columns >= least && std::has_single_bit(unsigned(columns)));
 }
 
+// Planning takes nearly as long as a launch, and a model repeats a few shapes.
+GemmPlan remembered_plan(const GemmShape& shape, int sm_count) {
+  struct Planned {
+    GemmShape shape;
+    int sm_count;
+    GemmPlan plan;
+  };
+  thread_local std::array<Planned, 16> recent{};
+  thread_local size_t oldest = 0;
+  if (const int forced = forced_candidate; forced >= 0) return plan_gemm(shape, sm_count, forced);
+  for (const Planned& each : recent) {
+    if (each.shape == shape && each.sm_count == sm_count) return each.plan;
+  }
+  return (recent[oldest++ % recent.size()] = {shape, sm_count, plan_gemm(shape, sm_count)}).plan;
+}
+
 }  // namespace
 
 Product::Product(Call& call, GemmPolicies policies, const Tensor& x, const char* x_name,
@@ -161,7 +177,7 @@ void Product::run_on_hopper(const Device& gpu) {
                           gemm.groups.count,
                           gemm.groups.sizes.data != nullptr,
                           gemm.output_is_aligned()};
-    const GemmPlan plan = plan_gemm(shape, gpu.sm_count, forced_candidate);
+    const GemmPlan plan = remembered_plan(shape, gpu.sm_count);
     if (!plan.ping_pong) return launch_gemm(gpu, gemm, plan);
     if (bias_) gemm.bias = call_.floats(*bias_);
     launch_ping_pong(gpu, gemm);

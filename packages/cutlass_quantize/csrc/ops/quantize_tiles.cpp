@@ -1,5 +1,6 @@
 #include "oprack/ops/fp8.h"
 #include "ops/checks.h"
+#include "ops/quantize_rows.h"
 #include "quantize/tiles_cpu.h"
 
 namespace oprack {
@@ -14,26 +15,15 @@ std::vector<Tensor> quantize_fp8_per_row(const Tensor& input, const OptionalTens
                                          std::optional<ScalarType> output_dtype,
                                          bool stochastic_rounding) {
   Call call("quantize_fp8_per_row", input);
-  const DType input_dtype = check_float_rows(call, input, "input");
+  check_float_rows(call, input, "input");
   const ScalarType fp8 = output_dtype.value_or(ScalarType::Float8_e4m3fn);
   call.check(fp8 == ScalarType::Float8_e4m3fn || fp8 == ScalarType::Float8_e5m2,
              "output_dtype must be float8_e4m3fn or float8_e5m2, but is ", NameOf{fp8});
   refuse(call, stochastic_rounding, "stochastic_rounding");
-  const Matrix source = call.matrix(input);
-  const Tensor output = call.empty(input.sizes(), fp8);
-  const Tensor scales = call.empty({source.rows}, ScalarType::Float);
-  run(call, {.tiling = Tiling::kRows,
-             .input = source,
-             .input_dtype = input_dtype,
-             .format = to_dtype(fp8),
-             .limit = amax_limit(call, scale_ub),
-             .output = static_cast<uint8_t*>(output.mutable_data_ptr()),
-             .scales = scales.mutable_data_ptr<float>(),
-             .tile_rows = 1,
-             .tile_width = source.width,
-             .tiles_down = source.rows,
-             .tiles_across = 1});
-  return {output, scales};
+  const Tensor codes = call.empty(input.sizes(), fp8);
+  const Tensor scales = call.empty({leading_size(input)}, ScalarType::Float);
+  quantize_rows(call, input, scale_ub, codes, scales.mutable_data_ptr<float>());
+  return {codes, scales};
 }
 
 std::tuple<Tensor, Tensor> quantize_blocks(Call& call, const Tensor& x, int64_t rows, int64_t width,
@@ -80,6 +70,22 @@ std::tuple<Tensor, Tensor> quantize_fp8_group(const Tensor& x, int64_t group_siz
 }
 
 }  // namespace
+
+void quantize_rows(Call& call, const Tensor& input, const OptionalTensor& scale_ub,
+                   const Tensor& codes, float* scales) {
+  const Matrix source = call.matrix(input);
+  run(call, {.tiling = Tiling::kRows,
+             .input = source,
+             .input_dtype = to_dtype(input.scalar_type()),
+             .format = to_dtype(codes.scalar_type()),
+             .limit = amax_limit(call, scale_ub),
+             .output = static_cast<uint8_t*>(codes.mutable_data_ptr()),
+             .scales = scales,
+             .tile_rows = 1,
+             .tile_width = source.width,
+             .tiles_down = source.rows,
+             .tiles_across = 1});
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
   m.def(

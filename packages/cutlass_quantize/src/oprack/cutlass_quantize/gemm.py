@@ -154,6 +154,7 @@ def register_products(*names: str) -> None:
 
 register_products(
     "f8f8bf16_rowwise",
+    "_fp8_linear",
     "_f8f8bf16_rowwise_batched",
     "f8f8bf16_rowwise_grouped_stacked",
     "f8f8bf16",

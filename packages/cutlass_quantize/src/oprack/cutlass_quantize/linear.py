@@ -9,12 +9,13 @@ from torch.types import Device
 
 from ._lazy_weight import LazyWeight
 from ._offloading import let_hook_find_codes
-from ._runtime import refuse_forward_mode
-from .gemm import f8f8bf16_rowwise
-from .int4 import bf16i4bf16_rowwise, dequantize_int4, int4_row_quantize_zp, pack_int4
+from ._runtime import call, ops, refuse_forward_mode
+from ._runtime.torch_internals import any_autocast, in_forward_mode
+from .int4 import dequantize_int4, int4_row_quantize_zp, pack_int4
 from .quantize import quantize_fp8_per_row
 
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_FP8_PRODUCT, _INT4_PRODUCT = ops._fp8_linear.default, ops.bf16i4bf16_rowwise.default
 
 
 class _Product(torch.autograd.Function):
@@ -97,7 +98,7 @@ class _FrozenLinear(nn.Linear):
         weight = self.dequantized_weight(self._float_dtype)
         return weight.T.contiguous() if self._transposed else weight
 
-    def _stored(self) -> tuple[Tensor, ...]:
+    def _stored(self) -> tuple[Any, ...]:
         raise NotImplementedError
 
     def _multiply(self, x: Tensor, bias: Tensor | None, *stored: Tensor) -> Tensor:
@@ -111,19 +112,22 @@ class _FrozenLinear(nn.Linear):
         return self._dequantize(dtype, *self._stored())
 
     def forward(self, input: Tensor) -> Tensor:
-        leading, bias = input.shape[:-1], self.bias
-        refuse_forward_mode(type(self).__name__, input, bias)
-        x = input.flatten(0, -2) if leading else input.unsqueeze(0)
+        # A decoded token is bound by the host, and `getattr` on a module is slow.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        if in_forward_mode():
+            refuse_forward_mode(type(self).__name__, input, bias)
         if torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
+            input.requires_grad or (bias is not None and bias.requires_grad)
         ):
-            out = _product(self, x, bias, *self._stored())
+            leading = input.shape[:-1]
+            x = input.flatten(0, -2) if leading else input.unsqueeze(0)
+            out = _product(self, x, bias, *self._stored()).view(*leading, self.out_features)
         else:
-            out = self._multiply(x, bias, *self._stored())
-        device = input.device.type
-        autocast = device != "meta" and torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if autocast else input.dtype
-        return out.view(*leading, self.out_features).to(dtype)
+            out = self._multiply(input, bias, *self._stored())
+        dtype = input.dtype
+        if any_autocast() and not input.is_meta and torch.is_autocast_enabled(input.device.type):
+            dtype = torch.get_autocast_dtype(input.device.type)
+        return out if dtype == torch.bfloat16 else out.to(dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `model.half()` and the like convert all floats. As integers, the buffers only move.
@@ -213,12 +217,12 @@ class Fp8Linear(_FrozenLinear):
         codes, scale = quantize_fp8_per_row(weight.detach())
         cls._adopt(layer, weight, transposed, weight_codes=codes, weight_scale=scale.unsqueeze(1))
 
-    def _stored(self) -> tuple[Tensor, ...]:
-        return self.weight_codes, self.weight_scale
+    def _stored(self) -> tuple[Any, ...]:
+        buffers = self._buffers
+        return buffers["weight_codes"], buffers["weight_scale"]
 
     def _multiply(self, x: Tensor, bias: Tensor | None, *stored: Tensor) -> Tensor:
-        (weight, w_scale), (xq, x_scale) = stored, quantize_fp8_per_row(x)
-        return f8f8bf16_rowwise(xq, weight, x_scale, w_scale, bias)
+        return call(_FP8_PRODUCT, x, *stored, bias)
 
     def _dequantize(self, dtype: torch.dtype, *stored: Tensor) -> Tensor:
         weight, scale = stored
@@ -264,14 +268,16 @@ class Int4Linear(_FrozenLinear):
             weight_group_size=q.new_full((), group_size, dtype=torch.int32),
         )
 
-    def _stored(self) -> tuple[Tensor, ...]:
-        return self.weight_codes, self.weight_scale, self.weight_zero
+    def _stored(self) -> tuple[Any, ...]:
+        buffers = self._buffers
+        return buffers["weight_codes"], buffers["weight_scale"], buffers["weight_zero"]
 
     def _multiply(self, x: Tensor, bias: Tensor | None, *stored: Tensor) -> Tensor:
-        if x.shape[-1] != self.in_features:  # One more or less could fit the packed weight.
-            raise ValueError(f"the input has {x.shape[-1]} features, not {self.in_features}")
-        weight, scale, zero = stored
-        return bf16i4bf16_rowwise(x, weight, scale, zero, bias, self.group_size)
+        *leading, width = x.shape
+        if width != self.in_features:  # One more or less could fit the packed weight.
+            raise ValueError(f"the input has {width} features, not {self.in_features}")
+        out = call(_INT4_PRODUCT, x, *stored, bias, self.group_size)
+        return out if len(leading) == 1 else out.view(*leading, self.out_features)
 
     def _dequantize(self, dtype: torch.dtype, *stored: Tensor) -> Tensor:
         weight, scale, zero = stored
