@@ -43,6 +43,7 @@ class TestIndexShuffling(Conformance):
         return {
             "range-and-valid-count": lambda: (torch.randn(70, 12), 3, 9, count(61), 3),
             "defaults": lambda: (torch.randn(64, 128).bfloat16(),),
+            "few-pairs": lambda: (torch.randn(16, 512), 100, 400, count(11), 8),
             "many-blocks": routed(1500, 128, 8, torch.bfloat16),
             "256-experts": routed(100, 256, 8, torch.float16),
             "320-experts": routed(50, 320, 4),

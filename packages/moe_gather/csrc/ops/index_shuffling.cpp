@@ -1,5 +1,6 @@
 #include "ops/arguments.h"
 #include "ops/sort.h"
+#include "routing/sort_plan.h"
 #include "routing/top_k_cpu.h"
 
 namespace oprack {
@@ -17,28 +18,32 @@ std::tuple<Tensor, Tensor, Tensor> index_shuffling(const Tensor& scores,
              " experts to pick from");
   const int64_t pairs = tokens * top_k;
   check_routable(call, pairs, experts);
-  const TopK p{.scores = {scores.const_data_ptr(), scores.stride(0), scores.stride(1),
-                          call.check_float(scores, "routing_scores")},
-               .tokens = checked_valid_count(call, valid_token_count, tokens),
-               .experts = static_cast<int>(experts),
-               .k = static_cast<int>(top_k),
-               .chosen = checked_experts(call, start, end, experts, "expert_index_"),
-               .picks = call.scratch<int32_t>(pairs)};
-  call.run([&] { dispatch_float(p.scores.dtype, [&]<typename T>() { top_k_cpu<T>(p); }); },
-           [&](const auto& gpu) { launch_top_k(gpu, p); });
-
+  TopK p{.scores = {scores.const_data_ptr(), scores.stride(0), scores.stride(1),
+                    call.check_float(scores, "routing_scores")},
+         .tokens = checked_valid_count(call, valid_token_count, tokens),
+         .experts = static_cast<int>(experts),
+         .k = static_cast<int>(top_k),
+         .chosen = checked_experts(call, start, end, experts, "expert_index_")};
   const Tensor counts = call.empty({experts + 2}, ScalarType::Int);
   const Tensor expert_indices = call.empty({pairs}, ScalarType::Int);
   const Tensor token_indices = call.empty({pairs}, ScalarType::Int);
-  sort_by_key(call,
-              {.values = {p.picks}, .pairs = {.all = pairs}, .limit = experts, .skips_high = true},
-              ShuffledOrder{.counts = counts.mutable_data_ptr<int32_t>(),
+  const ShuffledOrder order{.counts = counts.mutable_data_ptr<int32_t>(),
                             .expert_indices = expert_indices.mutable_data_ptr<int32_t>(),
                             .token_indices = token_indices.mutable_data_ptr<int32_t>(),
                             .tokens = static_cast<uint32_t>(tokens),
                             .top_k = static_cast<uint32_t>(top_k),
                             .experts = static_cast<uint32_t>(experts),
-                            .first_expert = static_cast<uint32_t>(p.chosen.begin)});
+                            .first_expert = static_cast<uint32_t>(p.chosen.begin)};
+  if (call.on_gpu() && plan_one_launch(tokens, pairs, experts)) {
+    call.run([] {}, [&](const auto& gpu) { launch_shuffle_few_pairs(gpu, p, order); });
+  } else {
+    p.picks = call.scratch<int32_t>(pairs);
+    call.run([&] { dispatch_float(p.scores.dtype, [&]<typename T>() { top_k_cpu<T>(p); }); },
+             [&](const auto& gpu) { launch_top_k(gpu, p); });
+    sort_by_key(
+        call, {.values = {p.picks}, .pairs = {.all = pairs}, .limit = experts, .skips_high = true},
+        order);
+  }
   return {counts, expert_indices, token_indices};
 }
 

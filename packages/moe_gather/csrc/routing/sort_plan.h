@@ -28,4 +28,12 @@ inline SortPlan plan_sort(int64_t pairs, int64_t keys, int sm_count) {
           static_cast<int>(each)};
 }
 
+inline constexpr int kFewPairs = 128, kFewPairsThreads = 1024;
+
+// Whether one block picks the experts and sorts the pairs, with a thread for each pair and each
+// expert. That spares decoding a launch and an allocation. A warp takes at most two tokens.
+inline bool plan_one_launch(int64_t tokens, int64_t pairs, int64_t experts) {
+  return tokens <= 64 && pairs <= kFewPairs && experts <= 512;
+}
+
 }  // namespace oprack

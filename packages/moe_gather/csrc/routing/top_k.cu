@@ -2,20 +2,20 @@
 
 #include "oprack/dispatch.h"
 #include "oprack/launch.cuh"
+#include "oprack/vector.cuh"
+#include "routing/sort_plan.h"
 
 namespace oprack {
 namespace {
 
 constexpr int kThreads = 128;
 
-// A warp per token. Each round finds the best standing below the last round's, so nothing is marked
-// as taken, and scores that do not fit the `kHeld` registers of each lane are simply read again.
+// A warp finds a token's experts. Each round finds the best standing below the last round's, so
+// nothing is marked as taken, and scores that do not fit the `kHeld` registers of each lane are
+// simply read again.
 template <typename T, int kHeld>
-__global__ void top_k_kernel(const __grid_constant__ TopK p) {
-  enter_kernel();
-  const int64_t token = global_thread() / kWarp;
+__device__ __forceinline__ void pick_experts(const TopK& p, int64_t token, int32_t* picks) {
   const int lane = threadIdx.x % kWarp;
-  if (token >= p.tokens.all) return;
   const T* row = static_cast<const T*>(p.scores.data) + token * p.scores.token_stride;
   T scores[kHeld];
 #pragma unroll
@@ -23,7 +23,7 @@ __global__ void top_k_kernel(const __grid_constant__ TopK p) {
     scores[i] = row[min(i * kWarp + lane, p.experts - 1) * p.scores.expert_stride];
   }
   if (token >= p.tokens.get()) {
-    for (int place = lane; place < p.k; place += kWarp) p.pick(token, place, 0);
+    for (int place = lane; place < p.k; place += kWarp) picks[place] = p.pick(0);
     return;
   }
   uint64_t held[kHeld];
@@ -49,19 +49,66 @@ __global__ void top_k_kernel(const __grid_constant__ TopK p) {
     const uint32_t low =
         __reduce_max_sync(~0u, best >> 32 == high ? static_cast<uint32_t>(best) : 0);
     best = uint64_t{high} << 32 | low;
-    if (lane == 0) p.pick(token, place, best);
+    if (lane == 0) picks[place] = p.pick(best);
     ceiling = best - 1;
   }
+}
+
+template <typename T, int kHeld>
+__global__ void top_k_kernel(const __grid_constant__ TopK p) {
+  enter_kernel();
+  const int64_t token = global_thread() / kWarp;
+  if (token < p.tokens.all) pick_experts<T, kHeld>(p, token, p.picks + token * p.k);
+}
+
+// One block picks and sorts: a pair's place is the number of pairs that come before it.
+template <typename T, int kHeld>
+__global__ void __launch_bounds__(kFewPairsThreads)
+    shuffle_few_pairs_kernel(const __grid_constant__ TopK p, ShuffledOrder order) {
+  __shared__ alignas(16) int32_t picks[kFewPairs];
+  const int pairs = p.tokens.all * p.k;
+  if (threadIdx.x >= pairs && threadIdx.x < kFewPairs) picks[threadIdx.x] = INT32_MAX;
+  enter_kernel();
+  for (int token = threadIdx.x / kWarp; token < p.tokens.all; token += kFewPairsThreads / kWarp) {
+    pick_experts<T, kHeld>(p, token, picks + token * p.k);
+  }
+  __syncthreads();
+  const int pair = threadIdx.x;
+  const bool places = pair < kFewPairs;
+  const int expert = places ? picks[pair] : pair - kFewPairs;
+  if (expert > p.experts) return;
+  int lower = 0, alike = 0;
+  for (int first = 0; first < pairs; first += 4) {
+    const auto others = Vector<int32_t, 4>::load(picks + first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      lower += others[i] < expert;
+      alike += others[i] == expert && first + i < pair;
+    }
+  }
+  places ? order.place(lower + alike, pair, expert) : order.group(expert, lower, lower + alike);
+}
+
+// Calls `body.operator()<T, kHeld>()`.
+template <typename Body>
+void dispatch_scores(const TopK& p, const Body& body) {
+  dispatch_float(p.scores.dtype, [&]<typename T>() {
+    const int held = power_of_two_within(ceil_div(p.experts, kWarp), 2, 16);
+    dispatch_int<2, 4, 8, 16>(held, [&]<int kHeld>() { body.template operator()<T, kHeld>(); });
+  });
 }
 
 }  // namespace
 
 void launch_top_k(const Gpu& gpu, const TopK& p) {
-  dispatch_float(p.scores.dtype, [&]<typename T>() {
-    const int held = power_of_two_within(ceil_div(p.experts, kWarp), 2, 16);
-    dispatch_int<2, 4, 8, 16>(held, [&]<int kHeld>() {
-      launch(gpu, top_k_kernel<T, kHeld>, ceil_div(p.tokens.all, kThreads / kWarp), kThreads, p);
-    });
+  dispatch_scores(p, [&]<typename T, int kHeld>() {
+    launch(gpu, top_k_kernel<T, kHeld>, ceil_div(p.tokens.all, kThreads / kWarp), kThreads, p);
+  });
+}
+
+void launch_shuffle_few_pairs(const Gpu& gpu, const TopK& p, const ShuffledOrder& order) {
+  dispatch_scores(p, [&]<typename T, int kHeld>() {
+    launch(gpu, shuffle_few_pairs_kernel<T, kHeld>, 1, kFewPairsThreads, p, order);
   });
 }
 

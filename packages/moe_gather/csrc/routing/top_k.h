@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "oprack/gpu.h"
+#include "routing/orders.h"
 #include "routing/scores.h"
 #include "routing/valid_count.h"
 
@@ -26,12 +27,14 @@ struct TopK {
   Range chosen;
   int32_t* picks;  // [tokens, k]: an expert, or `experts` where the pair is dropped.
 
-  OPRACK_HOST_DEVICE void pick(int64_t token, int place, uint64_t best) const {
+  OPRACK_HOST_DEVICE int32_t pick(uint64_t best) const {
     const uint32_t expert = ~static_cast<uint32_t>(best);  // For 0, no chosen one.
-    picks[token * k + place] = chosen.holds(expert) ? expert : experts;
+    return chosen.holds(expert) ? expert : experts;
   }
 };
 
 void launch_top_k(const Gpu& gpu, const TopK& problem);
+// Picks and sorts, without `picks`, where `plan_one_launch` allows it.
+void launch_shuffle_few_pairs(const Gpu& gpu, const TopK& problem, const ShuffledOrder& order);
 
 }  // namespace oprack

@@ -16,7 +16,7 @@ void top_k_cpu(const TopK& p) {
         standings[expert] = standing(scores[p.scores.offset(token, expert)], expert);
       }
       std::ranges::partial_sort(standings, standings.begin() + p.k, std::greater{});
-      for (int place = 0; place < p.k; ++place) p.pick(token, place, standings[place]);
+      for (int i = 0; i < p.k; ++i) p.picks[token * p.k + i] = p.pick(standings[i]);
     }
   });
   std::fill(p.picks + valid * p.k, p.picks + p.tokens.all * p.k, p.experts);
