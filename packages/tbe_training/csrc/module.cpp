@@ -18,6 +18,7 @@ PYBIND11_MODULE(_native, m) {
   });
   m.def("plan_lookup_depth", &oprack::plan_lookup_depth, "lookups"_a, "bags"_a, "threads"_a,
         "sm_count"_a = 132);
+  m.def("plan_longest_bag", &oprack::plan_longest_bag, "lookups"_a, "bags"_a);
   m.def(
       "plan_sort",
       [](int64_t lookups, int64_t features, int64_t max_rows, int64_t total_rows) {

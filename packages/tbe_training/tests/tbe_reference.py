@@ -19,7 +19,13 @@ class Lookups:
         offsets, count = batch.offsets.long(), len(batch.indices)
         begins = offsets[:-1].clamp(0, count)
         ends = offsets[1:].clamp(max=count).maximum(begins)
-        takes_rest = batch.bounds_mode != BoundsCheckMode.NONE and len(ends)
+        padded = 0 <= offsets[-1] < count and batch.indices[offsets[-1]] == -1
+        takes_rest = len(ends) and {BoundsCheckMode.FATAL: True, BoundsCheckMode.NONE: False}.get(
+            batch.bounds_mode, not padded
+        )
+        first, last = offsets[[0, -1]].clamp(0, count).tolist()
+        end = count if takes_rest else max(first, last)
+        self.strays = int((batch.indices[end:] != -1).sum())
         if takes_rest:
             ends[-1] = count
         self.repaired = int(((begins != offsets[:-1]) | (ends != offsets[1:])).sum())
@@ -29,8 +35,7 @@ class Lookups:
             skipped = begins - (lengths.cumsum(0) - lengths)
             self.positions = torch.arange(len(self.bags)) + skipped[self.bags]
         else:
-            first, last = offsets[[0, -1]].clamp(0, count).tolist()
-            self.positions = torch.arange(first, count if takes_rest else max(first, last))
+            self.positions = torch.arange(first, end)
             self.bags = owners(offsets, self.positions)
         self.ids = batch.indices.long()[self.positions]
         mean = batch.pooling_mode == PoolingMode.MEAN
@@ -61,7 +66,7 @@ class Lookups:
         return (self.ids >= 0) & (self.ids < rows[self.bag_features[self.bags]])
 
     def bad_count(self):
-        bad = self.repaired + int((~self.found() & (self.ids != -1)).sum())
+        bad = self.repaired + self.strays + int((~self.found() & (self.ids != -1)).sum())
         return bad * (self.batch.bounds_mode == BoundsCheckMode.WARNING)
 
     def of_feature(self, number):

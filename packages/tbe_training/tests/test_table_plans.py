@@ -58,3 +58,10 @@ def test_a_lookup_wastes_under_half_of_its_loads_on_a_mean_bag(lookups, bags, la
     mean = math.ceil(lookups / bags)
     assert depth in (1, 2, 4, 8)
     assert min(mean, 4) <= depth < 2 * mean
+
+
+@given(COUNTS, COUNTS)
+def test_no_warp_pools_a_large_share_of_a_batch_of_long_bags(lookups, bags):
+    longest = _native.plan_longest_bag(lookups, bags)
+    assert lookups <= 2 * max(bags, 256) or longest <= max(256, lookups / 1000)
+    assert lookups > bags or longest == lookups  # One id a bag takes no second launch.

@@ -11,7 +11,7 @@ template <int kWidth, int kSlots>
 struct Lane {
   int lanes, first, stride;
   DType dtype;
-  Noises<kWidth> noises[kSlots];
+  const Noises<kWidth> (*noises)[kWarp];  // By slot and lane. Registers have no room for them.
 
   __device__ __forceinline__ int column(int slot) const { return first + slot * stride; }
 };
@@ -58,7 +58,8 @@ struct HeldRow {
 #pragma unroll
     for (int s = 0; s < kSlots; ++s) {
       if (lane.column(s) > last_column) continue;
-      columns[s].update(h, target, lane.column(s), lane.dtype, lane.noises[s], gradient[s], change);
+      columns[s].update(h, target, lane.column(s), lane.dtype, lane.noises[s][lane.first / kWidth],
+                        gradient[s], change);
     }
   }
 };
@@ -119,17 +120,24 @@ __global__ void __launch_bounds__(kUpdateThreads, kBlocks<kWidth == 1 ? 2 : kSlo
   using Row = LoadedRow<kWidth, kSlots, Optimizer>;
   __shared__ Prepared prepared[kMostTile];
   __shared__ Bits<kWidth * sizeof(float)> inherited_sums[kSlots][kUpdateThreads];
+  __shared__ Noises<kWidth> noises[kSlots][kWarp];
   __shared__ bool passes_through[kUpdateThreads];
   const int lanes = p.plan.lanes, chunk = p.plan.chunk;
   const DType dtype = kFp32                               ? DType::kFloat32
                       : accessor.dtype == DType::kFloat16 ? DType::kFloat16
                                                           : DType::kBFloat16;
-  Lane<kWidth, kSlots> lane{lanes, int(threadIdx.x & (lanes - 1)) * kWidth, lanes * kWidth, dtype};
-#pragma unroll
-  for (int s = 0; s < kSlots; ++s) lane.noises[s] = Noises<kWidth>::from(lane.column(s));
+  const Lane<kWidth, kSlots> lane{lanes, int(threadIdx.x & (lanes - 1)) * kWidth, lanes * kWidth,
+                                  dtype, noises};
+  if constexpr (!kFp32) {
+    if (const int s = threadIdx.x / kWarp; s < kSlots) {
+      noises[s][threadIdx.x % kWarp] = Noises<kWidth>::from(lane.column(s));
+    }
+    __syncthreads();
+  }
   const int begin = (threadIdx.x >> (__ffs(lanes) - 1)) * chunk;
   enter_kernel();
   const Step h = *p.step;
+  if (p.tile_is_padding()) return;
 
   // Each warp prepares the lookups of its own groups.
   const int share = p.plan.tile / (kUpdateThreads / kWarp),

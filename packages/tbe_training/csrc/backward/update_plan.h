@@ -21,8 +21,8 @@ inline UpdatePlan plan_update(int64_t max_width, bool vectorized, int64_t lookup
   const int64_t vectors = vectorized ? max_width / 4 : max_width;
   const int64_t even_tile = lookups / kEnoughTiles;
   if (vectors > kWarp * kMostSlots) {
-    const int chunk = power_of_two_within(even_tile / 4, kLeastChunk, kMostStreamedTile);
-    return {power_of_two_within(vectors / 2, 128, kUpdateThreads), 0, chunk, chunk};
+    const int chunk = power_of_two_within(even_tile / 8, kLeastChunk, kMostStreamedTile);
+    return {power_of_two_within(ceil_div(vectors, 2), 128, kUpdateThreads), 0, chunk, chunk};
   }
   const int slots =
       vectorized ? power_of_two_within(ceil_div(vectors, kWarp), 1, kMostSlots) : kMostSlots;

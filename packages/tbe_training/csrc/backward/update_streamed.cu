@@ -1,49 +1,92 @@
-// The update's kernels that stream a row through a whole block, which works for any width: the
+// The update's kernels that stream a row through a warp or a block, which works for any width: the
 // tiles of wide rows, and the runs that span several tiles.
 #include "backward/update_work.cuh"
 
 namespace oprack {
 namespace {
 
-// Each pass over the row reads it again, and asks `gradient(column)` again.
-template <int kWidth, typename Optimizer, typename Gradient>
+// The threads that share a row: one warp, or a whole block.
+struct RowThreads {
+  int count;
+
+  __device__ __forceinline__ int rank() const { return threadIdx.x & (count - 1); }
+
+  // It is also a barrier.
+  __device__ __forceinline__ bool any(bool flag) const {
+    if (count > kWarp) return __syncthreads_or(flag);
+    __syncwarp();
+    return __any_sync(~0u, flag);
+  }
+  __device__ __forceinline__ float sum(float value) const {
+    __shared__ float warp_sums[kUpdateThreads / kWarp];
+    value = sum_groups(value, kWarp);
+    if (count == kWarp) return value;
+    __syncthreads();
+    if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    value = 0;
+    for (int warp = 0; warp < count / kWarp; ++warp) value += warp_sums[warp];
+    return value;
+  }
+};
+
+// Each thread keeps its first `kHeld` vectors of the row in registers. Each pass over the rest
+// reads them again, and their gradient. `gradient(sums, column)` adds that to zeros, for as many of
+// the thread's vectors as `sums` holds.
+template <int kWidth, int kHeld, typename Optimizer, typename Gradient>
 struct StreamedRow {
+  const RowThreads threads;
   const DType& dtype;
   const Step& h;
   const Target target;
   const int width;
   const Gradient& gradient;
+  Columns<kWidth, Optimizer> held[kHeld];
+  Floats<kWidth> held_sums[kHeld];
+
+  __device__ __forceinline__ int column_of(int slot) const {
+    return (slot * threads.count + threads.rank()) * kWidth;
+  }
+
+  __device__ __forceinline__ void load() {
+#pragma unroll
+    for (int s = 0; s < kHeld; ++s) {
+      if (column_of(s) < width) held[s].load(target, column_of(s), dtype);
+    }
+    gradient(held_sums, column_of(0));
+#pragma unroll
+    for (int s = 0; s < kHeld; ++s) held[s].weights.unpack(dtype);
+  }
 
   template <typename Body>
-  __device__ __forceinline__ void each(const Body& body) const {
-    for (int column = threadIdx.x * kWidth; column < width; column += blockDim.x * kWidth) {
+  __device__ __forceinline__ void each(const Body& body) {
+#pragma unroll
+    for (int s = 0; s < kHeld; ++s) {
+      if (column_of(s) < width) body(column_of(s), held[s], held_sums[s]);
+    }
+#pragma unroll 1
+    for (int column = column_of(kHeld); column < width; column += threads.count * kWidth) {
       Columns<kWidth, Optimizer> columns;
       columns.load(target, column, dtype);
-      const Floats<kWidth> sum = gradient(column);
+      Floats<kWidth> sum[1];
+      gradient(sum, column);
       columns.weights.unpack(dtype);
-      body(column, columns, sum);
+      body(column, columns, sum[0]);
     }
   }
 
   template <typename Term>
-  __device__ __forceinline__ float sum(const Term& term) const {
-    __shared__ float warp_sums[kUpdateThreads / kWarp];
+  __device__ __forceinline__ float sum(const Term& term) {
     float total = 0;
     each([&](int, const auto& columns, const auto& sum) { total += columns.sum(sum, term); });
-    total = sum_groups(total, kWarp);
-    __syncthreads();
-    if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = total;
-    __syncthreads();
-    total = 0;
-    for (int warp = 0; warp < blockDim.x / kWarp; ++warp) total += warp_sums[warp];
-    return total;
+    return threads.sum(total);
   }
   template <typename Term>
-  __device__ __forceinline__ float mean(const Term& term) const {
+  __device__ __forceinline__ float mean(const Term& term) {
     return sum(term) * target.inverse_width;
   }
   template <typename Change>
-  __device__ __forceinline__ void update(const Change& change) const {
+  __device__ __forceinline__ void update(const Change& change) {
     each([&](int column, auto& columns, const auto& sum) {
       columns.update(h, target, column, dtype, Noises<kWidth>::from(column), sum, change);
     });
@@ -58,34 +101,48 @@ __device__ __forceinline__ float checked_sum(Floats<kWidth> gradient) {
   return gradient.total();
 }
 
-// Whether the row of a sorted lookup is left as it was. `total` is of this thread's columns.
-__device__ __forceinline__ bool skips_row(const UpdateWork& p, const Step& h, int64_t lookup,
-                                          float total) {
-  if (!__syncthreads_or(h.skips_non_finite && !isfinite(total))) return false;
-  if (threadIdx.x == 0) p.report_not_finite(p.sorted, lookup);
-  return true;
+// Steps the row of a sorted lookup, unless its gradient is not finite.
+template <int kWidth, int kHeld, typename Optimizer, typename Gradient>
+__device__ __forceinline__ void step_row(const UpdateWork& p, RowThreads threads, int64_t lookup,
+                                         const DType& dtype, const Step& h, const Target& target,
+                                         int width, const Gradient& gradient) {
+  StreamedRow<kWidth, kHeld, Optimizer, Gradient> row{threads, dtype, h, target, width, gradient};
+  float* state = target.row_state<Optimizer>();
+  const float old_state = Optimizer::kHasRowState ? *state : 0;
+  row.load();
+  float total = 0;
+  if (h.skips_non_finite) {
+    row.each([&](int, const auto&, const auto& sum) { total += checked_sum<Optimizer>(sum); });
+  }
+  if (threads.any(!isfinite(total))) {
+    if (threads.rank() == 0) p.report_not_finite(p.sorted, lookup);
+    return;
+  }
+  const float stepped = Optimizer::step(h, row, old_state);
+  if (Optimizer::kHasRowState && threads.rank() == 0) *state = stepped;
 }
 
-template <int kWidth, typename Optimizer, typename Gradient>
-__device__ __forceinline__ void step_row(const DType& dtype, const Step& h, const Target& target,
-                                         int width, const Gradient& gradient) {
-  StreamedRow<kWidth, Optimizer, Gradient> row{dtype, h, target, width, gradient};
-  // A policy with row state sums over the block first, so all have read it before it changes.
-  float* state = target.row_state<Optimizer>();
-  const float stepped = Optimizer::step(h, row, Optimizer::kHasRowState ? *state : 0);
-  if (Optimizer::kHasRowState && threadIdx.x == 0) *state = stepped;
+template <typename Optimizer>
+__device__ __forceinline__ void prefetch_row(const Target& target, int width, DType dtype) {
+  const int column = threadIdx.x * 32;  // A cache line of floats for each thread.
+  if (column >= width) return;
+  prefetch_to_l2(target.weights + column * float_bytes(dtype));
+  if (Optimizer::kHasFirst) prefetch_to_l2(target.first + column * sizeof(float));
+  if (Optimizer::kHasSecond) prefetch_to_l2(target.second + column * sizeof(float));
+  if (Optimizer::kHasRowState && column == 0) prefetch_to_l2(target.row_state<Optimizer>());
 }
 
 // A tile is one chunk here.
 template <typename Rows, int kWidth, typename Optimizer>
-__global__ void __launch_bounds__(kUpdateThreads, 4)
+__global__ void __launch_bounds__(kUpdateThreads, Optimizer::kHasFirst ? 2 : 3)
     streamed_tiles_kernel(const __grid_constant__ UpdateWork p, const __grid_constant__ Rows rows) {
-  constexpr int kDepth = 4;
+  constexpr int kAhead = 3;  // Lookups. Their rows are on the way to L2 while this one is stepped.
   __shared__ Visit visits[kMostStreamedTile];
   __shared__ Target targets[kMostStreamedTile];
   __shared__ RunFlags flags[kMostStreamedTile];
   enter_kernel();
   const Step h = *p.step;
+  if (p.tile_is_padding()) return;
   if (const int i = threadIdx.x; i < p.plan.tile) {
     flags[i] = p.prepare<kWidth, Optimizer>(rows, int64_t{blockIdx.x} * p.plan.tile + i, rows.dtype,
                                             h, visits[i], targets[i]);
@@ -93,36 +150,37 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
   if (!__syncthreads_or(threadIdx.x < p.plan.tile && flags[threadIdx.x].trains)) return;
 
   for (int begin = 0, last = 0; last < p.plan.tile; ++last) {
+    if (const int later = last + kAhead;
+        later < p.plan.tile && flags[later].trains && flags[later].ends) {
+      prefetch_row<Optimizer>(targets[later], visits[later].last_column + kWidth, rows.dtype);
+    }
     if (!flags[last].ends && last + 1 < p.plan.tile) continue;
-    const auto gradient = [&](int column) {
-      Floats<kWidth> sum;
+    const int width = visits[last].last_column + kWidth;
+    const auto gradient = [&]<int kCount>(Floats<kWidth>(&sums)[kCount], int column) {
+      constexpr int kDepth = 4 / kCount;
 #pragma unroll 1
       for (int first = begin; first <= last; first += kDepth) {
-        Floats<kWidth> parts[kDepth];  // Loads past the run repeat its last.
+        Floats<kWidth> parts[kDepth * kCount];  // Loads past the run or the row repeat its last.
         load_gradients(parts, p.grad_dtype, h, [&](int i) {
-          return RowColumn{visits[min(first + i, last)].gradient, column};
+          return RowColumn{visits[min(first + i / kCount, last)].gradient,
+                           min(column + i % kCount * int(blockDim.x) * kWidth, width - kWidth)};
         });
 #pragma unroll
-        for (int i = 0; i < kDepth; ++i) {
-          if (first + i <= last) sum.add(parts[i], visits[first + i].scale);
+        for (int i = 0; i < kDepth * kCount; ++i) {
+          const int lookup = first + i / kCount;
+          if (lookup <= last) sums[i % kCount].add(parts[i], visits[lookup].scale);
         }
       }
-      return sum;
     };
-    const int width = visits[last].last_column + kWidth;
     if (!flags[begin].starts || !flags[last].ends) {
       for (int c = threadIdx.x * kWidth; c < width; c += blockDim.x * kWidth) {
-        gradient(c).store(p.partial(blockIdx.x, !flags[begin].starts), c, DType::kFloat32);
+        Floats<kWidth> sum[1];
+        gradient(sum, c);
+        sum[0].store(p.partial(blockIdx.x, !flags[begin].starts), c, DType::kFloat32);
       }
     } else if (flags[last].trains) {
-      float total = 0;
-      for (int c = threadIdx.x * kWidth; h.skips_non_finite && c < width;
-           c += blockDim.x * kWidth) {
-        total += checked_sum<Optimizer>(gradient(c));
-      }
-      if (!skips_row(p, h, int64_t{blockIdx.x} * p.plan.tile + last, total)) {
-        step_row<kWidth, Optimizer>(rows.dtype, h, targets[last], width, gradient);
-      }
+      step_row<kWidth, 2, Optimizer>(p, {int(blockDim.x)}, int64_t{blockIdx.x} * p.plan.tile + last,
+                                     rows.dtype, h, targets[last], width, gradient);
     }
     begin = last + 1;
   }
@@ -149,14 +207,15 @@ __global__ void fold_partials_kernel(const __grid_constant__ UpdateWork p) {
   }
 }
 
-// A block per tile, for the run that the tile starts but does not end, if it has one.
+// A warp or a block per tile, for the run that the tile starts but does not end, if it has one.
 template <typename Rows, int kWidth, typename Optimizer>
 __global__ void __launch_bounds__(kUpdateThreads, 4)
     long_runs_kernel(const __grid_constant__ UpdateWork p, const __grid_constant__ Rows rows,
-                     bool folded) {
+                     RowThreads threads, bool folded) {
   constexpr int kDepth = 8;
   enter_kernel();
-  const int64_t tile = blockIdx.x, last = (tile + 1) * p.plan.tile - 1;
+  const int64_t tile = global_thread() >> (__ffs(threads.count) - 1),
+                last = (tile + 1) * p.plan.tile - 1;
   const auto row_at_start_of = [&](int64_t later) { return p.sorted.row(later * p.plan.tile); };
   const int64_t row = p.sorted.row(last), row_before_tile = p.sorted.row(last - p.plan.tile);
   const int64_t next_row = row_at_start_of(tile + 1);
@@ -179,14 +238,13 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
     advance(1);
   }
   // Each thread reads back only the columns that it has summed.
-  const auto gradient = [&](int column) {
+  const auto gradient = [&](Floats<kWidth>(&sum)[1], int column) {
+    if (column < feature.width) sum[0].load(p.partial(tile, false), column, DType::kFloat32);
+  };
+  for (int column = threads.rank() * kWidth; column < feature.width;
+       column += threads.count * kWidth) {
     Floats<kWidth> sum;
     sum.load(p.partial(tile, false), column, DType::kFloat32);
-    return sum;
-  };
-  float total = 0;
-  for (int column = threadIdx.x * kWidth; column < feature.width; column += blockDim.x * kWidth) {
-    Floats<kWidth> sum = gradient(column);
     for (int64_t next = tile + 1; next <= reach;) {
       Floats<kWidth> parts[kDepth];
 #pragma unroll
@@ -198,12 +256,10 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
       for (int i = 0; i < kDepth; ++i) sum.add(parts[i]);
     }
     sum.store(p.partial(tile, false), column, DType::kFloat32);
-    total += checked_sum<Optimizer>(sum);
   }
-  if (skips_row(p, h, last, total)) return;
-  step_row<kWidth, Optimizer>(rows.dtype, h,
-                              target_of<Optimizer>(rows, feature, row, rows.dtype, h),
-                              feature.width, gradient);
+  step_row<kWidth, 1, Optimizer>(p, threads, last, rows.dtype, h,
+                                 target_of<Optimizer>(rows, feature, row, rows.dtype, h),
+                                 feature.width, gradient);
 }
 
 template <typename Optimizer, typename Rows>
@@ -215,7 +271,10 @@ void launch_streamed(const Gpu& gpu, const UpdateWork& p, const Rows& rows, int6
     const int threads = power_of_two_within((p.widths.end - 1) / kWidth, kWarp, kUpdateThreads);
     const bool folds = tiles > 32 * kFold;  // Otherwise the launch costs more than it can save.
     if (folds) launch(gpu, fold_partials_kernel<kWidth>, tiles / kFold - 1, threads, p);
-    launch(gpu, long_runs_kernel<Rows, kWidth, Optimizer>, tiles - 1, threads, p, rows, folds);
+    // Most tiles have nothing to do, and then take as long as starting a block does.
+    const int each = threads == kWarp ? 4 : 1;
+    launch(gpu, long_runs_kernel<Rows, kWidth, Optimizer>, ceil_div(tiles - 1, each),
+           each * threads, p, rows, RowThreads{threads}, folds);
   });
 }
 

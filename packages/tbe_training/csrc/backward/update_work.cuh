@@ -34,6 +34,10 @@ struct UpdateWork : Update {
 
   __device__ __forceinline__ int widest() const { return widths.end - 1; }
 
+  __device__ __forceinline__ bool tile_is_padding() const {
+    return int64_t{blockIdx.x} * plan.tile >= sorted.size();
+  }
+
   // Each tile can leave two partial sums: that of a run that it inherited, and that of a run that
   // it starts but does not end.
   __device__ __forceinline__ char* partial(int64_t tile, bool inherited) const {
@@ -44,8 +48,9 @@ struct UpdateWork : Update {
   __device__ __forceinline__ RunFlags prepare(const Rows& rows, int64_t i, DType dtype,
                                               const Step& h, Visit& visit, Target& target) const {
     visit = {partial(0, false), 0, 0};  // Anything that can be read.
-    if (i >= sorted.count) return {false, true, true};
-    const bool first = i == 0, last = i + 1 == sorted.count;
+    const int64_t size = sorted.size();
+    if (i >= size) return {false, true, true};
+    const bool first = i == 0, last = i + 1 == size;
     const uint64_t* entry = sorted.entries + i;
     const int64_t before = entry[first ? 0 : -1] >> sorted.tag_bits;
     const int64_t row = entry[0] >> sorted.tag_bits, after = entry[last ? 0 : 1] >> sorted.tag_bits;

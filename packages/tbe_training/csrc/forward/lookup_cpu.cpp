@@ -114,6 +114,7 @@ void lookup_cpu(const Lookup& p, const RowAccessor& accessor) {
       gather_rows(p, rows, owners, positions, values);
     });
   });
+  if (p.bad_count) p.audit_all_padding(0, 1);
   for (int i = 0; i < p.snapshot.count; ++i) p.snapshot.take(i);
 }
 

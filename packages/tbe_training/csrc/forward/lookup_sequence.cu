@@ -16,7 +16,10 @@ __device__ __forceinline__ const char* locate(const Lookup& p, const Rows& rows,
                                               bool audits) {
   if (position >= p.batch.lookups) return nullptr;
   const int64_t id = p.batch.indices[position];
-  if (!p.batch.owned().holds(position)) return nullptr;
+  if (!p.batch.owned().holds(position)) {
+    if (audits) p.audit_padding(position, id);
+    return nullptr;
+  }
   const uint32_t slice = p.batch.slice_of(p.batch.owner_of(position));
   const Feature& feature = p.tables.features[slice];
   if (!in_range(id, feature.rows)) {

@@ -94,7 +94,9 @@ void Inputs::read_batch(const BatchArguments& arguments) {
            .slice_count = static_cast<uint32_t>(features),
            .ranks = 1,
            .pooling = static_cast<Pooling>(pooling),
-           .last_bag_takes_rest = bounds != kNoCheck};
+           .rest = bounds == kFatal     ? Rest::kLastBag
+                   : bounds == kNoCheck ? Rest::kNoBag
+                                        : Rest::kLastBagUnlessPadded};
   const bool pooled = batch.pooling != Pooling::kNone;
   call_.check(pooled || tables.total_width == features * tables.max_width,
               "pooling_mode NONE needs tables of one width");

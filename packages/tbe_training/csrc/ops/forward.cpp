@@ -38,6 +38,7 @@ std::tuple<Tensor, Tensor> forward(const TableArguments& tables, const BatchArgu
                                    : "indices[{0}] is {1}, outside [0, {2})"),
       .bad_offsets = sink("offsets give bag {0} the range [{1}, {2}); they must not decrease, and "
                           "must end at len(indices)"),
+      .bad_padding = sink("indices[{0}] is {1}, but lies in the padding past the last offset"),
       .bad_count = bounds_mode == kWarning ? counted : nullptr};
   call.run([&] { lookup_cpu(problem, in.rows); },
            [&](const auto& gpu) {

@@ -15,6 +15,7 @@ __global__ void cut_tiles_kernel(const __grid_constant__ Problem p, uint32_t siz
   enter_kernel();
   if (blockIdx.x + 1 == gridDim.x) {
     if (threadIdx.x > 0) return;
+    *p.sorted.listed = p.batch.owned().end;
     *step = start.next();
     return start.advance();
   }
@@ -29,7 +30,9 @@ __global__ void cut_tiles_kernel(const __grid_constant__ Problem p, uint32_t siz
   const uint32_t begin = segment.positions.begin, end = segment.positions.end;
   const uint32_t first = begin / size + blockIdx.x;
   if (threadIdx.x == 0) p.segments[blockIdx.x] = {first, uint32_t(ceil_div(end - begin, size))};
-  for (int64_t i = threadIdx.x; first + i < end / size + segment.next; i += blockDim.x) {
+  const bool last = blockIdx.x + 2 == gridDim.x;  // It takes the tiles that padding leaves over.
+  const int64_t limit = (last ? uint32_t(p.batch.lookups) : end) / size + segment.next;
+  for (int64_t i = threadIdx.x; first + i < limit; i += blockDim.x) {
     const uint32_t start = min(begin + i * size, int64_t{end});
     p.tiles[first + i] = {start, min(end - start, size), blockIdx.x, begin, end};
   }
@@ -109,7 +112,7 @@ oprack::GpuSortedLookups::GpuSortedLookups(const Gpu& gpu, const Tables& tables,
     return std::exchange(bytes, round_up(bytes + more, 128));
   };
   const int64_t list_bytes = (count + tile_size) * sizeof(uint64_t);
-  const int64_t step_at = reserve(sizeof(Step));
+  const int64_t step_at = reserve(sizeof(Step) + sizeof(*listed));
   const int64_t entries_at = reserve(list_bytes);
   const int64_t bags_at = reserve(tags_positions(batch) * count * sizeof(uint32_t));
   const int64_t spare_at = reserve(radix * list_bytes);
@@ -122,6 +125,7 @@ oprack::GpuSortedLookups::GpuSortedLookups(const Gpu& gpu, const Tables& tables,
   if (tags_positions(batch)) bags = reinterpret_cast<uint32_t*>(memory + bags_at);
   spare = memory + spare_at;
   step = reinterpret_cast<Step*>(memory + step_at);
+  listed = reinterpret_cast<uint32_t*>(step + 1);
 
   const Problem p{tables, batch, *this, reinterpret_cast<Tile*>(memory + tiles_at),
                   reinterpret_cast<TileRange*>(memory + segments_at)};

@@ -19,7 +19,8 @@ struct SortedLookups {
   uint64_t* entries = nullptr;
   uint32_t* bags = nullptr;  // By position. Null if the tags are bags.
   int64_t count, total_rows;
-  int64_t outside;  // A bit above all rows.
+  uint32_t* listed = nullptr;  // On the GPU, where `count` is only the room for entries.
+  int64_t outside;             // A bit above all rows.
   int tag_bits;
 
   SortedLookups(const Tables& tables, const Batch& batch)
@@ -50,9 +51,17 @@ struct SortedLookups {
     return pack(row, bags ? position : bag);
   }
 
+  // The list ends with the last bag, so padding costs nothing.
+  OPRACK_HOST_DEVICE int64_t size() const {
+#ifdef __CUDA_ARCH__
+    return *listed;
+#else
+    return count;
+#endif
+  }
   // Places outside the list have no row either.
   OPRACK_HOST_DEVICE int64_t row(int64_t i) const {
-    return in_range(i, count) ? entries[i] >> tag_bits : total_rows;
+    return in_range(i, size()) ? entries[i] >> tag_bits : total_rows;
   }
   OPRACK_HOST_DEVICE uint32_t tag(int64_t i) const {
     return entries[i] & ((uint64_t{1} << tag_bits) - 1);
@@ -63,9 +72,9 @@ struct SortedLookups {
   }
 };
 
-// Segment 0 holds the positions before the first bag, and the last one those after the last bag.
-// In between, segment f + 1 holds feature f and all that follow it in the same table; their own
-// numbers go unused. If a table's features are not adjacent, all features are one segment.
+// Segment 0 holds the positions before the first bag, and the last one, after the last bag, is
+// empty. In between, segment f + 1 holds feature f and all that follow it in the same table; their
+// own numbers go unused. If a table's features are not adjacent, all features are one segment.
 struct Segment {
   Range positions;
   int64_t next;  // The next used number; 0 if this one is unused.
@@ -78,7 +87,7 @@ struct Segment {
                                              const Batch& batch, const RangeOf& range_of) {
     const int64_t first = number - 1, features = tables.feature_count;
     if (first < 0) return {{0, batch.owned().begin}, number + 1};
-    if (first == features) return {{batch.owned().end, batch.lookups}, number + 1};
+    if (first == features) return {{batch.owned().end, batch.owned().end}, number + 1};
     const auto continues = [&](int64_t f) {
       return tables.max_rows < 0 || tables.features[f].shares_table(tables.features[f - 1]);
     };

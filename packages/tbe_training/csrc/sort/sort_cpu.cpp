@@ -37,7 +37,10 @@ std::vector<Tile> cut_tiles(const Tables& tables, const Batch& batch) {
 }  // namespace
 
 HostSortedLookups::HostSortedLookups(const Tables& tables, const Batch& batch)
-    : SortedLookups(tables, batch), entry_memory_(new uint64_t[2 * batch.lookups]) {
+    : SortedLookups(tables, batch) {
+  count = batch.owned().end;
+  if (count == 0) return;
+  entry_memory_.reset(new uint64_t[2 * count]);
   if (tags_positions(batch)) bag_memory_.reset(new uint32_t[count]);
   bags = bag_memory_.get();
   entries = entry_memory_.get();

@@ -8,6 +8,13 @@ namespace oprack {
 
 enum class Pooling { kSum, kMean, kNone };
 
+// What becomes of the ids past the last offset.
+enum class Rest {
+  kLastBag,              // As in FBGEMM's bounds check.
+  kLastBagUnlessPadded,  // They are in no bag if the first of them is kPaddingId.
+  kNoBag
+};
+
 struct Bag {
   int64_t begin, end;
   bool repaired;
@@ -28,13 +35,23 @@ struct Batch {
   const Slice* slices;  // Null unless they vary. One more marks the end.
   uint32_t slice_count, ranks;
   Pooling pooling;
-  bool last_bag_takes_rest;  // Whatever the last offset says, as in FBGEMM's bounds check.
+  Rest rest;
+
+  OPRACK_HOST_DEVICE bool last_bag_takes_rest() const {
+    if (rest != Rest::kLastBagUnlessPadded) return rest == Rest::kLastBag;
+    const int64_t last = offsets[bags];
+    return !in_range(last, lookups) || indices[last] != kPaddingId;
+  }
 
   OPRACK_HOST_DEVICE Bag bag(int64_t i) const {
     const Range given = range_at(offsets, i);
+    const uint64_t low = given.begin, high = given.end, most = lookups;
+    if (low <= high && (i + 1 < bags ? high <= most : high == most)) [[likely]] {
+      return {given.begin, given.end, false};
+    }
     const int64_t begin = clamp(given.begin, 0, lookups);
     const int64_t end =
-        last_bag_takes_rest && i + 1 == bags ? lookups : clamp(given.end, begin, lookups);
+        i + 1 == bags && last_bag_takes_rest() ? lookups : clamp(given.end, begin, lookups);
     return {begin, end, begin != given.begin || end != given.end};
   }
 
@@ -80,7 +97,7 @@ struct Batch {
   OPRACK_HOST_DEVICE Range owned() const {
     const int64_t begin = clamp(offsets[0], 0, lookups);
     return {begin,
-            last_bag_takes_rest && bags > 0 ? lookups : clamp(offsets[bags], begin, lookups)};
+            bags > 0 && last_bag_takes_rest() ? lookups : clamp(offsets[bags], begin, lookups)};
   }
 
   OPRACK_HOST_DEVICE int levels() const {

@@ -18,7 +18,7 @@ __device__ __forceinline__ T* global(T* address) {
 
 // The `column_noise` of adjacent columns.
 template <int kWidth>
-struct Noises {
+struct alignas(kWidth * sizeof(uint32_t)) Noises {
   uint32_t columns[kWidth];
 
   __device__ __forceinline__ static Noises from(int column) {

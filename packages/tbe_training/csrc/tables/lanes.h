@@ -10,14 +10,14 @@ struct RowLanes {
   int shift, lanes, spans;
 
   OPRACK_HOST_DEVICE explicit RowLanes(int vectors, int least = 4) {
-    const unsigned wanted = clamp(vectors, least, kWarp);
+    const unsigned wanted = vectors < least ? least : vectors > kWarp ? kWarp : vectors;
 #ifdef __CUDA_ARCH__
     shift = 32 - __clz(wanted - 1);
 #else
     shift = std::bit_width(wanted - 1);
 #endif
     lanes = 1 << shift;
-    spans = (vectors + kWarp - 1) / kWarp;
+    spans = (vectors + kWarp - 1u) / kWarp;
   }
 };
 

@@ -35,7 +35,7 @@ class DirectReader {
   __device__ __forceinline__ Address find(int64_t id, int64_t /*position*/) const {
     return start_ + id * width_;
   }
-  // What reads as zeros, given zeroed memory of a vector for each lane.
+  // What reads as zeros, given zeroed memory for all the columns that a warp reads.
   __device__ __forceinline__ static Address zeros(const void* memory) {
     return static_cast<Address>(memory);
   }
