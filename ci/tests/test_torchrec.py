@@ -10,16 +10,17 @@ from clients import python
 from torchrec_cases import CASES, CHECKPOINTED, STEPS, train_twin
 
 HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "docs" / "examples"
 
 
 def ranks_on(device):
     return 2 if device == "cpu" else min(2, torch.cuda.device_count())
 
 
-def torchrun(device, *arguments, **options):
+def torchrun(device, *arguments, ranks=None, **options):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    ranks = f"--nproc-per-node={ranks_on(device)}"
-    return python("-m", "torch.distributed.run", ranks, *loopback, *arguments, **options)
+    count = f"--nproc-per-node={ranks or ranks_on(device)}"
+    return python("-m", "torch.distributed.run", count, *loopback, *arguments, **options)
 
 
 def work(device, *job, on_oprack=True):
@@ -64,26 +65,44 @@ def test_checkpoints_move_between_fbgemm_and_oprack(device, tmp_path):
             )
 
 
-def train_example(device, *options, on_oprack=True):
+def test_the_example_learns(device):
     # At the default rate, batches this small make the loss jump about.
     small = ["--max-rows", "1000", "--batch-size", "64", "--rate", "0.003", "--device", device]
-    example = HERE.parents[1] / "docs" / "examples" / "torchrec_dlrm.py"
     eager = ["--eager"] * (device == "cpu")
-    output = torchrun(device, example, *small, *eager, *options, on_oprack=on_oprack)
-    assert ("+oprack" in output) == on_oprack
-    return [float(loss) for loss in re.findall(r"loss (\S+),", output)]
-
-
-def test_the_example_learns(device):
-    losses = train_example(device, "--steps", "40")
+    output = torchrun(device, EXAMPLES / "torchrec_dlrm.py", *small, *eager, "--steps", "40")
+    assert "+oprack" in output
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", output)]
     assert len(losses) == 5
     assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.fbgemm
-def test_the_example_has_fbgemms_losses():
-    """Only at first: once a last bit has flipped a ReLU, two right runs drift apart."""
-    options = ["--pipeline", "--steps", "5"]
-    ours, theirs = (train_example("cpu", *options, on_oprack=on) for on in (True, False))
-    assert len(ours) == 5
-    assert ours == pytest.approx(theirs, abs=1e-3)
+def test_the_example_follows_float64_as_fbgemm_does(tmp_path):
+    curves = []
+    for on_oprack in (True, False):
+        file = tmp_path / str(on_oprack)
+        torchrun("cpu", HERE / "dlrm_worker.py", file, ranks=1, on_oprack=on_oprack)
+        version, losses, errors = torch.load(file)
+        assert ("+oprack" in version) == on_oprack
+        assert len(errors) > len(losses) == 300 and errors.max() < 1e-5
+        assert losses[-8:].mean() < losses[:8].mean() / 100
+        curves.append(losses[:5])
+    torch.testing.assert_close(*curves, rtol=1e-4, atol=0)
+
+
+def graphed_losses(device, *options):
+    example = EXAMPLES / "graphed_dlrm.py"
+    small = ["--max-rows", "1000", "--batch-size", "256" if device == "cuda" else "32"]
+    output = python(example, *small, "--rate", "0.003", "--eager", "--device", device, *options)
+    (replayed,) = re.findall(r"(\d+) steps were replayed", output)
+    return [float(loss) for loss in re.findall(r"loss (\S+),", output)], int(replayed)
+
+
+def test_the_graphed_example_has_the_plain_loops_losses(device):
+    steps = ["--steps", "1000" if device == "cuda" else "40"]
+    (graphed, replayed), (plain, _) = (
+        graphed_losses(device, *steps, *way) for way in ([], ["--no-graph"])
+    )
+    assert len(plain) == 5 and plain[-1] < plain[0] / 2
+    assert graphed == pytest.approx(plain, rel=0.01)
+    assert replayed > 500 or device == "cpu"

@@ -12,6 +12,7 @@ from .enums import (
     SparseType,
     WeightDecayMode,
 )
+from .graphed_step import GraphedStep
 from .managed import is_uvm_tensor
 from .split_tables import SplitTableBatchedEmbeddingBagsCodegen
 
@@ -21,6 +22,7 @@ __all__ = [
     "DenseTableBatchedEmbeddingBagsCodegen",
     "EmbOptimType",
     "EmbeddingLocation",
+    "GraphedStep",
     "PoolingMode",
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",

@@ -20,11 +20,19 @@ from ._arguments import (
 from ._compiled_backward import compiled_backward
 from ._fused import FusedOptimizer
 from ._runtime import ops, refuse_forward_mode
-from ._runtime.torch_internals import in_forward_mode, in_transform, is_exporting, retains_graph
+from ._runtime.torch_internals import (
+    in_forward_mode,
+    in_transform,
+    is_exporting,
+    kernel_of,
+    retains_graph,
+    shorten_function,
+)
 
 __all__ = ["Settings", "Training", "lookup"]  # Pickled modules name `Settings` as a member of this.
 
 _forward_op = ops._tbe_forward.default
+_forward_kernel = kernel_of(_forward_op)
 
 
 class Training(NamedTuple):
@@ -41,6 +49,8 @@ class Training(NamedTuple):
 
 def _forward(tables: Tables, batch: Batch, options: ForwardOptions) -> tuple[Tensor, Tensor]:
     """Return the output, and a copy of the hyperparameters."""
+    if not is_compiling():
+        return _forward_kernel(*tables, *batch, *options)
     if not is_exporting():
         return _forward_op(*tables, *batch, *options)
     # AOTInductor of torch 2.11 garbles a dtype argument, so exported programs cast afterwards.
@@ -131,8 +141,7 @@ class _Lookup(torch.autograd.Function):
         return of_tables, of_samples, None
 
 
-# What `_Lookup.apply` comes to outside `torch.func`, after several microseconds of Python.
-_quick_apply = super(torch.autograd.Function, _Lookup).apply
+_quick_apply = shorten_function(_Lookup)
 
 
 def lookup(

@@ -322,12 +322,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
 
     def set_learning_rate(self, lr: float) -> None:
         """Set the rate for later forwards, compiled and captured ones too, without waiting."""
+        self._refuse_capture()
         if lr != self._values.lr:
             check_finite("learning_rate", lr, Options(type(self)))
             self._set_values(dataclasses.replace(self._values, lr=float(lr)))
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
         """As `set_learning_rate`, for any of "lr", "eps", "beta1", "beta2" and "weight_decay"."""
+        self._refuse_capture()
         options = Options(type(self))
         for name in params_dict.keys() - set(_CHANGEABLE):
             options.refuse(f"changing {name!r}", " or ".join(_CHANGEABLE))
@@ -335,6 +337,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         values = dataclasses.replace(self._values, **changes)
         values.check(options)
         self._set_values(values)
+
+    def _refuse_capture(self) -> None:
+        if self._hyperparameters.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{type(self).__name__}: a CUDA graph would keep this value for good; set "
+                "hyperparameters between its replays"
+            )
 
     def _set_values(self, values: Hyperparameters) -> None:
         for i, (old, new) in enumerate(zip(self._values.floats(), values.floats(), strict=True)):
