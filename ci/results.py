@@ -1,7 +1,9 @@
-"""Write docs/results.md, its chart and the README's figures from the JSON in docs/results/."""
+"""Write docs/results.md, its charts and the README's figures from the JSON in docs/results/."""
 
 import json
 import re
+import runpy
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +77,17 @@ def losses(clients: Record, gpu: list[Result], cpu: list[Result]) -> str:
     return markdown(["Time", "Row", "Rival", "Ratio"], rows, 3)
 
 
+def sweep_table(record: Record) -> str:
+    rows = []
+    for op, by_shape in record["ops"].items():
+        points = [times for by_tokens in by_shape.values() for times in by_tokens.values()]
+        for rival in (name for name in RIVALS if name in points[0]):
+            ratios = [times[rival] / times["oprack"] for times in points]
+            figures = min(ratios), statistics.geometric_mean(ratios), max(ratios)
+            rows.append([op, RIVALS[rival], *(f"{figure:.2f}x" for figure in figures)])
+    return markdown(["Op", "Rival", "Least ratio", "Geometric mean", "Most"], rows)
+
+
 def page() -> str:
     clients, gpu, cpu = load("clients"), load("gpu"), load("cpu")
     parts = [
@@ -91,6 +104,10 @@ def page() -> str:
         "## On the GPU",
         origin(gpu),
         tables(results_of(gpu)).rstrip(),
+        "## GEMMs from 1 to 8192 tokens",
+        origin(load("sweep")),
+        sweep_table(load("sweep")),
+        "![Each GEMM's ratio against its quickest rival, by tokens](gemm_sweep.svg)",
         "## On the CPU",
         origin(cpu),
         tables(results_of(cpu), " on the CPU"),
@@ -112,3 +129,5 @@ if __name__ == "__main__":
     (DOCS / "results.md").write_text(page(), encoding="utf-8")
     (ROOT / "README.md").write_text(readme(), encoding="utf-8")
     save_chart(results_of(load("gpu")), load("gpu")["device"], DOCS / "speed.svg")
+    sweep = runpy.run_path(str(ROOT / "packages/cutlass_quantize/benchmarks/sweep.py"))
+    sweep["plot"](load("sweep"), DOCS / "gemm_sweep.svg")

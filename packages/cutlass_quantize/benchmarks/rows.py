@@ -1,14 +1,15 @@
 """bf16 in and out, with fast accumulation where the op has it, and INT4 groups of 128."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from oprack import cutlass_quantize as ours
-from oprack.bench import Race, Row, extra, find_peer, sides_of, size_of
+from oprack.bench import Race, Row, extra, find_peer, host_time, sides_of, size_of
 from oprack.core.torch_internals import scaled_mm
 
 GENAI = "fbgemm_gpu.experimental.gen_ai"
@@ -142,6 +143,14 @@ def precise(m: int, n: int, k: int, device: str) -> Race:
     return race
 
 
+def layer(format: Literal["fp8", "int4"], rows: int, width: int, device: str) -> Race:
+    """A quantized layer against the bf16 layer that it replaces."""
+    plain = torch.nn.Linear(width, width, False, device, torch.bfloat16).requires_grad_(False)
+    of: Sides = {"oprack": ours.quantize_model(copy.deepcopy(plain), format), "torch": plain}
+    inputs = partial(normal, rows, width, device=device)
+    return Race(lambda: (inputs(),), of, 0, tolerance=0.1, waits=True)
+
+
 def gemm_row(op: str, m: int, n: int, k: int, groups: int = 1, in_mean: bool = True) -> Row:
     shape = f"M={m} {f'G={groups} ' * (groups > 1)}N={n} K={k}"
     return Row(op, shape, partial(gemm, op, m, n, k, groups), small=n <= 1280, in_mean=in_mean)
@@ -197,4 +206,13 @@ ROWS = [
         )
     ),
     *(gemm_row("f8f8bf16_rowwise_batched", m, 2048, 5120, 16, False) for m in (128, 16384)),
+    host_time("quantize_fp8_per_row", "M=16 K=2048", quantize_rows, 16, 2048, cpu=False),
+    *(
+        host_time(op, "M=16 N=2048 K=2048", gemm, op, 16, 2048, 2048, 1, cpu=False)
+        for op in ("f8f8bf16_rowwise", "f8f8bf16_groupwise", "i8i8bf16", "bf16i4bf16_rowwise")
+    ),
+    *(
+        extra(f"host time, {name}", "M=16 N=2048 K=2048", layer, format, 16, 2048)
+        for name, format in (("Fp8Linear", "fp8"), ("Int4Linear", "int4"))
+    ),
 ]

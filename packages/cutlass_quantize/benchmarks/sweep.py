@@ -15,6 +15,7 @@ import torch
 
 from oprack.bench import Row
 from oprack.bench.race import run_row
+from oprack.bench.report import describe_run
 
 _rows = runpy.run_path(str(Path(__file__).with_name("rows.py")))
 OPERANDS, gemm = _rows["OPERANDS"], _rows["gemm"]
@@ -32,7 +33,7 @@ TOKENS = sorted(
 
 
 def measure(ops: list[str], rounds: int, path: Path) -> None:
-    record: dict[str, Any] = {"device": torch.cuda.get_device_name(), "ops": {}}
+    record: dict[str, Any] = describe_run() | {"ops": {}}
     for op in ops:
         by_shape = record["ops"][op] = {}
         for n, k in (shape for shapes in MODELS.values() for shape in shapes):
@@ -40,7 +41,10 @@ def measure(ops: list[str], rounds: int, path: Path) -> None:
             times = [run_row("", row, "cuda", rounds, 1, eager=False).gpu_us for row in rows]
             if len(times[0]) < 2:
                 raise SystemExit(f"{op} has no rival here; install fbgemm-gpu-genai")
-            by_shape[f"{n}x{k}"] = dict(zip(TOKENS, times, strict=True))
+            by_shape[f"{n}x{k}"] = {
+                m: {side: round(time, 2) for side, time in each.items()}
+                for m, each in zip(TOKENS, times, strict=True)
+            }
             path.write_text(json.dumps(record) + "\n")
         every = [ratio(times) for by_m in by_shape.values() for times in by_m.values()]
         mean = statistics.geometric_mean(every)
@@ -56,7 +60,7 @@ def ratio(times: dict[str, float]) -> float:
 def plot(record: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot, ticker
 
-    pyplot.rcParams["svg.fonttype"] = "none"
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "oprack"})
     ops = record["ops"]
     figure, grid = pyplot.subplots(
         len(ops),
@@ -89,7 +93,7 @@ def plot(record: dict[str, Any], path: Path) -> None:
         row[0].yaxis.set_major_locator(ticker.FixedLocator(ticks))
     figure.supxlabel("Tokens, M")
     figure.suptitle(f"The quickest rival's GPU time over oprack's, {record['device']}")
-    figure.savefig(path)
+    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:

@@ -15,7 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oprack.core import fbgemm_provider
+
 PROFILED_STEPS = 20
+
+
+def example_named(name: str) -> Any:
+    sys.path.append(str(Path(__file__).parents[3] / "docs" / "examples"))
+    return importlib.import_module(name)
 
 
 class Workload:
@@ -61,8 +68,7 @@ class Dlrm(Workload):
     """docs/examples/torchrec_dlrm.py, as the one rank of a process group."""
 
     def __init__(self, *arguments: str) -> None:
-        sys.path.append(str(Path(__file__).parents[3] / "docs" / "examples"))
-        example = importlib.import_module("torchrec_dlrm")
+        example = example_named("torchrec_dlrm")
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         store = torch.distributed.HashStore()  # type: ignore[attr-defined]
         torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
@@ -126,6 +132,14 @@ class Dlrm(Workload):
         return found
 
 
+class GraphedDlrm(Workload):
+    """docs/examples/graphed_dlrm.py."""
+
+    def __init__(self, *arguments: str) -> None:
+        example = example_named("graphed_dlrm")
+        self.step = example.Trainer(example.parse(list(arguments))).step
+
+
 class Llama(Workload):
     """A forward through eight layers of Llama 3 8B's size, converted by FbgemmFp8Config."""
 
@@ -149,11 +163,16 @@ class Llama(Workload):
         self.step = torch.no_grad()(lambda: model(ids).logits)
 
 
+# Each side runs its own example, on other batches, so their losses cannot be compared.
+UNLIKE_SIDES = "graphed dlrm, against FBGEMM's dlrm"
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "dlrm": Dlrm,
     "dlrm --pipeline": partial(Dlrm, "--pipeline"),
     "dlrm --eager": partial(Dlrm, "--eager"),
     "dlrm --batch-size 65536": partial(Dlrm, "--batch-size", "65536"),
+    UNLIKE_SIDES: lambda: GraphedDlrm() if fbgemm_provider() == "oprack" else Dlrm(),
+    "graphed dlrm --fixed-lengths": partial(GraphedDlrm, "--fixed-lengths"),
     "llama, 16 x 1 tokens": partial(Llama, 16, 1),
     "llama, 4 x 1024 tokens": partial(Llama, 4, 1024),
 }

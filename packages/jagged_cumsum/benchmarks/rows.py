@@ -1,6 +1,7 @@
 """Scans, padding and selection. Rows that are too large for a CPU have a scaled twin for it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,17 @@ import torch
 from torch import Tensor
 
 from oprack import jagged_cumsum
-from oprack.bench import Race, Row, backward_of, extra, jagged_lengths, offsets_of, sides_of
+from oprack.bench import (
+    Race,
+    Row,
+    backward_of,
+    extra,
+    host_time,
+    jagged_lengths,
+    offsets_of,
+    sides_of,
+    with_gradient,
+)
 
 sides = partial(sides_of, jagged_cumsum)
 
@@ -73,6 +84,13 @@ def padded_ids(batch: int, most: int, device: str) -> Race:
     )
 
 
+def padded_once(op: str, batch: int, most: int, device: str) -> Race:
+    offsets = offsets_of(jagged_lengths(batch, most, False, device))
+    row, padding = ((), (0,)) if op == "jagged_1d_to_dense" else ((64,), ())
+    shape = int(offsets[-1]), *row
+    return Race(lambda: (bfloat(device, *shape), offsets, most, *padding), sides(op), 0)
+
+
 def segment_sum(segments: int, most: int, skewed: bool, device: str) -> Race:
     csr = offsets_of(jagged_lengths(segments, most, skewed, device)).int()
     total = int(csr[-1])
@@ -112,6 +130,11 @@ def keyed_select(keys: int, batch: int, most: int, skewed: bool, device: str) ->
         sides=sides("keyed_jagged_index_select_dim1", alone=skewed),
         floor_bytes=16 * (total + keys * batch),
     )
+
+
+def keyed_floats(keys: int, batch: int, most: int, device: str) -> Race:
+    ids = keyed_select(keys, batch, most, False, device)
+    return replace(ids, inputs=lambda: ((given := ids.inputs())[0].float(), *given[1:]))
 
 
 def unique(tables: int, batch: int, most: int, device: str) -> Race:
@@ -186,4 +209,37 @@ ROWS = [
         "keyed_jagged_index_select_dim1", "T=128 B=4096 L=40", keyed_select, 128, 4096, 40
     ),
     extra("jagged_unique_indices", "T=26 B=4096 L=40", unique, 26, 4096, 40),
+    host_time(
+        "asynchronous_complete_cumsum",
+        "n=1000",
+        scan,
+        "asynchronous_complete_cumsum",
+        (1000,),
+        torch.int32,
+    ),
+    host_time("segment_sum_csr", "S=64 L=20", segment_sum, 64, 20, False),
+    host_time("offsets_range", "S=64 L=20", offsets_range, 64, 20, False),
+    *map(
+        with_gradient,
+        [
+            *(
+                host_time(op, "B=64 L=20 D=64", padding, op, 64, 20, 64, False)
+                for op in (PAD, UNPAD)
+            ),
+            *(
+                host_time(op, "B=64 L=20", padded_once, op, 64, 20)
+                for op in ("jagged_1d_to_dense", "jagged_2d_to_dense")
+            ),
+            host_time("jagged_index_select", "B=64 L=20 D=64", select, 64, 20, 64, False),
+            host_time(
+                "keyed_jagged_index_select_dim1",
+                "T=4 B=64 L=20",
+                keyed_floats,
+                4,
+                64,
+                20,
+                cpu=False,
+            ),
+        ],
+    ),
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from oprack import moe_gather
-from oprack.bench import Race, Row, backward_of, find_peer
+from oprack.bench import Race, Row, backward_of, find_peer, host_time
 from oprack.core.torch_internals import aot_autograd_config
 from oprack.moe_gather import combine, dispatch, index_shuffling
 
@@ -278,6 +278,9 @@ ROWS = [
         partial(activation, "silu_mul_quant", WIDE),
         in_mean=False,
     ),
+    host_time("index_shuffling", str(ROUTES[0]), route, ROUTES[0], cpu=False),
+    host_time("gather_along_first_dim", str(DECODE), gather_plainly, DECODE, cpu=False),
+    host_time(SCATTER, str(DECODE), scatter, SCATTER, DECODE, cpu=False),
 ]
 if importlib.util.find_spec("transformers"):
     # Its batched_mm would copy 200 GB of weights, and its other backends need downloaded kernels.

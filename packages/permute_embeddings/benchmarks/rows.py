@@ -1,6 +1,7 @@
 """Column copies, key permutations, bucketizing and row selection."""
 
 import random
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,17 @@ import torch
 from torch import Tensor
 
 from oprack import permute_embeddings
-from oprack.bench import Race, Row, backward_of, extra, jagged_lengths, offsets_of, sides_of
+from oprack.bench import (
+    Race,
+    Row,
+    backward_of,
+    extra,
+    host_time,
+    jagged_lengths,
+    offsets_of,
+    sides_of,
+    with_gradient,
+)
 from oprack.permute_embeddings import kt_regroup_arguments
 
 sides = partial(sides_of, permute_embeddings)
@@ -55,6 +66,10 @@ def pooled(batch: int, count: int, widths: Widths, dtype: torch.dtype, device: s
         sides={**sides("permute_pooled_embs"), "torch": split_and_cat},
         floor_bytes=2 * batch * sum(sizes) * dtype.itemsize,
     )
+
+
+def pooled_with_gradient(batch: int, count: int, device: str) -> Race:
+    return replace(pooled(batch, count, (16, 32), torch.float32, device), sides=sides(POOLED))
 
 
 def permute_keys(shape: tuple[int, ...], mean: int, skewed: bool, device: str) -> Race:
@@ -190,7 +205,7 @@ COLUMN_ROWS = [
     *(row for spec in COLUMNS for row in column_rows(4096, *spec)),
 ]
 BLOCK, CYCLIC = "block_bucketize_sparse_features", "bucketize_sparse_features"
-GROUP = "group_index_select_dim0"
+GROUP, POOLED = "group_index_select_dim0", "permute_pooled_embs_auto_grad"
 SELECT_ROWS = [
     extra(op, "F=64 R=1024 B=4096 D=128", select_rows, op, 64, 1024, 4096, 128)
     for op in ("batch_index_select_dim0", GROUP)
@@ -213,4 +228,19 @@ ROWS = [
     backward(extra(GROUP, "F=64 R=4 B=4096 D=128", select_rows, GROUP, 64, 4, 4096, 128)),
     *(extra("invert_permute", f"n={n}", invert, n) for n in (1024, 2**20)),
     extra("expand_into_jagged_permute", "S=1024 L=4096", expand, 1024, 4096),
+    host_time("permute_2D_sparse_data", "T=8 B=64 L=2", permute_keys, (8, 64), 2, False),
+    host_time("permute_1D_sparse_data", "S=512 L=2", permute_keys, (512,), 2, False),
+    host_time(BLOCK, "T=8 B=64 L=2 W=8", bucketize_pooled, BLOCK, 8, 64, 2, 8),
+    host_time("invert_permute", "n=1024", invert, 1024),
+    host_time("expand_into_jagged_permute", "S=64 L=8", expand, 64, 8),
+    *map(
+        with_gradient,
+        [
+            host_time(
+                "permute_multi_embedding", "B=64 F=16", regroup, 64, 16, (16, 32), torch.float32
+            ),
+            host_time(POOLED, "B=64 F=16", pooled_with_gradient, 64, 16),
+            host_time(GROUP, "F=32 R=64 B=64 D=64", select_rows, GROUP, 32, 64, 64, 64),
+        ],
+    ),
 ]

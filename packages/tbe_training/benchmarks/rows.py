@@ -1,10 +1,11 @@
-"""Training steps (forward, backward and update) and forwards, with fp32 output."""
+"""Training steps (forward, backward and update) and forwards."""
 
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,14 @@ class Workload:
     index_dtype: torch.dtype = torch.int32
     trains: bool = True  # Otherwise the forward runs alone, with autograd recording.
     against_torch: bool = True
+    # For the rows beyond the first seven.
+    output_dtype: torch.dtype = torch.float32
+    widths: list[int] | None = None  # In place of `width`.
+    long_bags: tuple[int, int] = 0, 0  # How many more there are, and their ids.
+    room: int = 1  # oprack's `indices` are padded to so many times their length.
+
+    def shapes(self) -> list[tuple[int, int]]:
+        return list(zip(self.rows, self.widths or [self.width] * len(self.rows), strict=True))
 
 
 # Criteo-like.
@@ -45,6 +54,15 @@ WORKLOADS = {
     "narrow": Workload([M] * 100, 16, 8192, [2] * 100, 1.05, "EXACT_SGD"),
     "sequence": Workload([M] * 4, 128, 1024, [200] * 4, 1.05, "ADAM", pooled=False),
     "small": Workload([100_000] * 26, 64, 512, [1] * 26, 1.05, "EXACT_SGD"),
+}
+MIXED_WIDTHS = [4, 8, 16, 32, 48, 64, 96, 128, 192, 256] * 20
+FURTHER = {
+    "bf16 output": replace(WORKLOADS["dlrm"], output_dtype=torch.bfloat16),
+    "mixed widths": Workload([200_000] * 200, 0, 2048, [4] * 200, 1.05, widths=MIXED_WIDTHS),
+    "width 1024": Workload([250_000] * 8, 1024, 4096, [10] * 8, 1.05),
+    "width 2048": Workload([250_000] * 4, 2048, 4096, [10] * 4, 1.05),
+    "long bags": Workload([M] * 8, 128, 4096, [10] * 8, 1.05, long_bags=(2, 20_000)),
+    "only long bags": Workload([M] * 8, 128, 16, [5000] * 8, 1.05),
 }
 
 
@@ -67,11 +85,12 @@ def fused_step(library: ModuleType, w: Workload, initial: Tensor, grad: Tensor) 
         place = (library.EmbeddingLocation.DEVICE, library.ComputeDevice.CUDA)
     optimizers = getattr(library, "EmbOptimType", None) or library.OptimType
     module = library.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, w.width, *place) for rows in w.rows],
+        [(*shape, *place) for shape in w.shapes()],
         optimizer=optimizers[w.optimizer],
         learning_rate=LEARNING_RATE,
         eps=EPS,
         weights_precision=library.SparseType.from_dtype(w.dtype),
+        output_dtype=library.SparseType.from_dtype(w.output_dtype),
         pooling_mode=library.PoolingMode.SUM if w.pooled else library.PoolingMode.NONE,
         embedding_table_index_type=w.index_dtype,
         embedding_table_offset_type=w.index_dtype,
@@ -132,47 +151,82 @@ def torch_step(w: Workload, weights: Tensor, grad: Tensor) -> Step:
 
 
 def race(w: Workload, device: str) -> Race:
+    lengths = torch.tensor(w.ids_per_bag, device=device)[:, None].repeat(1, w.batch)
+    count, length = w.long_bags
+    lengths[:, torch.randperm(w.batch)[:count].to(device)] = length
     samplers = [
-        id_sampler(rows, ids * w.batch, w.zipf, device)
-        for rows, ids in zip(w.rows, w.ids_per_bag, strict=True)
+        id_sampler(rows, ids, w.zipf, device)
+        for rows, ids in zip(w.rows, lengths.sum(1).tolist(), strict=True)
     ]
-    lengths = torch.tensor(w.ids_per_bag, device=device).repeat_interleave(w.batch)
-    offsets = functional.pad(lengths.cumsum(0), (1, 0)).to(w.index_dtype)
-    weights = torch.empty(sum(w.rows) * w.width, dtype=w.dtype, device=device).uniform_(-0.01, 0.01)
-    shape = (w.batch, len(w.rows) * w.width) if w.pooled else (int(offsets[-1]), w.width)
-    grad = torch.randn(shape, device=device)
+    offsets = functional.pad(lengths.flatten().cumsum(0), (1, 0)).to(w.index_dtype)
+    total, widths = int(offsets[-1]), [width for _, width in w.shapes()]
+    size = sum(rows * width for rows, width in w.shapes())
+    weights = torch.empty(size, dtype=w.dtype, device=device).uniform_(-0.01, 0.01)
+    shape = (w.batch, sum(widths)) if w.pooled else (w.room * total, w.width)
+    grad = torch.randn(shape, device=device).to(w.output_dtype)
 
     def inputs() -> tuple[Tensor, Tensor]:
-        return torch.cat([sample() for sample in samplers]).to(w.index_dtype), offsets.clone()
+        ids = torch.cat([sample() for sample in samplers]).to(w.index_dtype)
+        return functional.pad(ids, (0, (w.room - 1) * total), value=-1), offsets.clone()
 
     # The forward reads each distinct row. The update reads and writes it, and Adam's two moments.
-    distinct = sum(len(sample().unique()) for sample in samplers)
+    distinct = sum(len(each().unique()) * n for each, n in zip(samplers, widths, strict=True))
     visits = 1 + w.trains * (6 if w.optimizer == "ADAM" else 2)
     streams = (1 + w.trains) * size_of(grad, *inputs())
     peer = find_peer("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    theirs = peer and fused_step(peer, w, weights, grad if w.pooled else grad[:total])
+    # Each side rounds 16-bit values its own way.
+    eps = max(torch.finfo(dtype).eps for dtype in (w.dtype, w.output_dtype))
     return Race(
         inputs=inputs,
         sides={
             "oprack": fused_step(tbe_training, w, weights, grad),
-            "fbgemm": peer and fused_step(peer, w, weights, grad),
+            "fbgemm": theirs if w.room == 1 else theirs and partial(unpadded, theirs, total),
             "torch": torch_step(w, weights, grad) if w.against_torch else None,
         },
-        floor_bytes=visits * distinct * w.width * w.dtype.itemsize + streams,
-        # Each side rounds an fp16 table its own way.
-        tolerance=1e-4 if w.dtype == torch.float32 else torch.finfo(w.dtype).eps,
+        floor_bytes=visits * distinct * w.dtype.itemsize + streams,
+        tolerance=max(1e-4, eps),
         training=True,
+        results=None if w.room == 1 else lambda side, given: side(*given)[1],
     )
 
 
+def unpadded(step: Step, count: int, indices: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    return step(indices[:count], offsets)
+
+
 def variant(op: str, name: str, **changes: object) -> Row:
-    workload = replace(WORKLOADS[name], against_torch=False, **changes)  # type: ignore[arg-type]
+    workload = replace((WORKLOADS | FURTHER)[name], against_torch=False, **changes)  # type: ignore[arg-type]
     return Row(op, name, partial(race, workload), in_mean=False)
 
 
-def on_cpu(name: str) -> Row:
+def backward_alone(workload: Workload, device: str) -> Race:
+    """Each side runs one forward for each set of inputs, and then its backward again and again."""
+    whole = race(replace(workload, trains=False), device)
+    sides = {name: side for name, side in whole.sides.items() if side is not None}
+
+    def inputs() -> tuple[dict[str, Tensor], Tensor]:
+        batch = whole.inputs()
+        outputs = {name: side(*batch)[0] for name, side in sides.items()}
+        return outputs, torch.randn_like(outputs["oprack"])
+
+    def backward(name: str, outputs: dict[str, Tensor], grad: Tensor) -> None:
+        outputs[name].backward(grad, retain_graph=True)
+
+    def trained_output(side: Callable[..., None], given: tuple[Any, ...]) -> Tensor:
+        side(*given)
+        return sides[side.args[0]](*probe)[0]  # type: ignore[attr-defined]
+
+    probe = whole.inputs()
+    backwards = {name: partial(backward, name) for name in sides}
+    return Race(inputs, {**backwards}, 0, tolerance=1e-4, results=trained_output)
+
+
+def on_cpu(op: str, make: Callable[[Workload, str], Race], name: str) -> Row:
     workload = replace(WORKLOADS[name], against_torch=False)
     workload.rows = [min(rows, max(rows // 8, 1000)) for rows in workload.rows]
-    return Row("step, 1/8 of the rows", name, partial(race, workload), cpu_only=True, in_mean=False)
+    op += ", 1/8 of the rows"
+    return Row(op, name, partial(make, workload), cpu_only=True, in_mean=False)
 
 
 ROWS = [
@@ -184,6 +238,8 @@ ROWS = [
     *(variant("step, int64 ids", name, index_dtype=torch.int64) for name in WORKLOADS),
     *(variant("step, 10x the batch", name, batch=10 * w.batch) for name, w in WORKLOADS.items()),
     variant("step, one id", "zipf", zipf=float("inf")),
-    on_cpu("zipf"),
-    on_cpu("dlrm"),
+    *(variant("training step", name) for name in FURTHER),
+    *(variant("step, twice the capacity", name, room=2) for name in WORKLOADS),
+    *(on_cpu("step", race, name) for name in ("zipf", "dlrm")),
+    *(on_cpu("backward", backward_alone, name) for name in ("zipf", "dlrm", "small")),
 ]

@@ -71,20 +71,21 @@ def main() -> None:
     rate = copy_rate(device)
     run = describe_run()
     results = []
+    gc.freeze()  # Or each collection would go through all that has been imported.
     for number, (feature, row) in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.op} {row.shape}", file=sys.stderr, flush=True)
         results.append(run_row(feature, row, device, options.rounds, rate))
+        record = run | {
+            "copy_rate_tb_per_s": rate / 1e6,
+            "geometric_means": geometric_means(results),
+            "rows": [dataclasses.asdict(result) for result in results],
+        }
+        options.json.write_text(json.dumps(record, indent=1) + "\n")  # A long run may be stopped.
         gc.collect()
         torch.cuda.empty_cache()
 
     print(f"\n{run['device']}, torch {torch.__version__}, copy rate {rate / 1e6:.2f} TB/s\n")
     print(tables(results))
-    record = run | {
-        "copy_rate_tb_per_s": rate / 1e6,
-        "geometric_means": geometric_means(results),
-        "rows": [dataclasses.asdict(result) for result in results],
-    }
-    options.json.write_text(json.dumps(record, indent=1) + "\n")
     print(f"Wrote {options.json}")
 
 

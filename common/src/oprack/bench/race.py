@@ -15,7 +15,7 @@ from .rows import Race, Row
 
 @dataclass
 class Result:
-    """Microseconds per call, by side. `gpu_us` is empty on the CPU, and for ops that wait."""
+    """Microseconds per call, by side. `gpu_us` is empty on the CPU, and for races that wait."""
 
     wheel: str
     op: str
@@ -105,6 +105,7 @@ def run_row(
     if eager:
         timers = {name: timing.eager_timer(side, sets, device) for name, side in sides.items()}
         # A backward hands over to autograd's thread, which makes its host time the noisier.
-        eager_us = timing.medians(timers, rounds if race.training and gpu else max(rounds // 3, 1))
+        in_full = race.waits or (race.training and gpu)
+        eager_us = timing.medians(timers, rounds if in_full else max(rounds // 3, 1))
     floor = race.floor_bytes / copy_rate
     return Result(wheel, row.op, row.shape, gpu, eager_us, floor, race.flops, row.in_mean, peaks)

@@ -25,7 +25,7 @@ class Race:
         tolerance: the largest |theirs - ours| / |ours|, in the 2-norm, of any result.
         training: the sides are modules that keep state, so they are queued, not captured.
         queued: the sides go through autograd, so they are queued too.
-        waits: the sides wait for the GPU, so they have only an eager time.
+        waits: the sides wait for the GPU, or it waits for them, so they have only an eager time.
         cold: L2 is emptied before each sample, and there are more input sets. Part of what a
             kernel with cache hints reads would otherwise still be there at its next turn.
         results: what to compare, given a side and its arguments; by default what the side returns.

@@ -1,6 +1,7 @@
 """Pieces that the packages' rows share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -59,3 +60,37 @@ def backward_of(forward: Race) -> Race:
 
     sides = {name: side and gradient(name) for name, side in forward.sides.items()}
     return Race(inputs, sides, forward.floor_bytes, tolerance=forward.tolerance, queued=True)
+
+
+def host_time(op: str, shape: str, make: Callable[..., Race], *given: Any, cpu: bool = True) -> Row:
+    """A call on small input. Ours goes through `torch.ops`, as callers of FBGEMM's name do."""
+
+    def race(device: str) -> Race:
+        plain = make(*given, device)
+        sides = {"oprack": getattr(torch.ops.oprack, op), "fbgemm": plain.sides["fbgemm"]}
+        return replace(plain, sides=sides, waits=True)
+
+    return Row(f"host time, {op}", shape, race, small=cpu, in_mean=False)
+
+
+def with_gradient(row: Row) -> Row:
+    """The row's call, and then the gradient of its first argument."""
+
+    def step(side: Callable[..., Any], arguments: Any, leaves: Any, seeds: Any) -> Any:
+        results = [tensor for tensor in tensors_in(side(*arguments)) if tensor.requires_grad]
+        return torch.autograd.grad(results, leaves, seeds)
+
+    def race(device: str) -> Race:
+        forward = row.make(device)
+
+        def inputs() -> tuple[Any, ...]:
+            arguments, ours = forward.inputs(), forward.sides["oprack"]
+            assert ours is not None
+            leaves = [tensor.requires_grad_() for tensor in tensors_in(arguments[0])]
+            results = [tensor for tensor in tensors_in(ours(*arguments)) if tensor.requires_grad]
+            return arguments, leaves, [torch.randn_like(result) for result in results]
+
+        sides = {name: side and partial(step, side) for name, side in forward.sides.items()}
+        return replace(forward, inputs=inputs, sides={**sides}, floor_bytes=2 * forward.floor_bytes)
+
+    return replace(row, op=f"{row.op} and its gradient", make=race)
