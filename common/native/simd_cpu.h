@@ -5,6 +5,9 @@
 #include <cstdlib>
 #include <string_view>
 
+// For a function that may run only where `cpu_isa()` is above the baseline.
+#define OPRACK_AVX2 __attribute__((target("avx2,fma,f16c")))
+
 namespace oprack {
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
@@ -15,7 +18,9 @@ inline Isa cpu_isa() {
   static const Isa isa = [] {
     const char* given = std::getenv("OPRACK_CPU_ISA");
     const std::string_view limit = given ? given : "";
-    if (limit == "baseline" || !__builtin_cpu_supports("avx2")) return Isa::kBaseline;
+    // Every CPU with these two converts fp16 as well.
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (limit == "baseline" || !avx2) return Isa::kBaseline;
     const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
     return limit == "avx2" || !avx512 ? Isa::kAvx2 : Isa::kAvx512;
   }();
@@ -34,12 +39,12 @@ __attribute__((flatten)) void baseline(const Body& body) {
 
 #ifdef __x86_64__
 template <typename Body>
-__attribute__((flatten, target("avx2"))) void avx2(const Body& body) {
+OPRACK_AVX2 __attribute__((flatten)) void avx2(const Body& body) {
   body();
 }
 
 template <typename Body>
-__attribute__((flatten, target("avx512bw,avx512vl"))) void avx512(const Body& body) {
+__attribute__((flatten, target("avx512bw,avx512vl,fma,f16c"))) void avx512(const Body& body) {
   body();
 }
 #endif

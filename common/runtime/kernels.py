@@ -1,5 +1,6 @@
 """The wheel's kernel library: loading it, the facts of its build, and the errors it records."""
 
+import atexit
 import ctypes
 import importlib
 import warnings
@@ -24,6 +25,30 @@ kernel_library.oprack_take_record.argtypes = [ctypes.c_bool, ctypes.c_char_p, ct
 
 library = torch.library.Library("oprack", "FRAGMENT")
 ops = torch.ops.oprack
+_shown_warnings: dict[Any, Any] = {}
+
+
+def _warn(message: bytes) -> None:
+    # Messages hold ids, so Python's own record of those that it has shown would grow without end.
+    if len(_shown_warnings) > 1000:
+        _shown_warnings.clear()
+    warnings.warn_explicit(
+        message.decode(), UserWarning, DISTRIBUTION, 0, __name__, _shown_warnings
+    )
+
+
+def _handle_warning(message: bytes) -> bool:
+    """torch only prints an op's warning, unless the call is inside one of its own functions."""
+    try:
+        _warn(message)
+    except UserWarning:  # A filter has made it an error, which cannot be raised from here.
+        return False
+    return True
+
+
+_warning_handler = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(_handle_warning)
+kernel_library.oprack_set_warning_handler(_warning_handler)
+atexit.register(kernel_library.oprack_set_warning_handler, None)
 
 
 def build_info() -> dict[str, Any]:
@@ -53,6 +78,6 @@ def surface_errors() -> None:
     """Warn of and raise what the kernels have recorded so far, without waiting."""
     text = ctypes.create_string_buffer(1024)
     if kernel_library.oprack_take_record(True, text, len(text)):
-        warnings.warn(text.value.decode(), stacklevel=3)
+        _warn(text.value)
     if kernel_library.oprack_take_record(False, text, len(text)):
         raise RuntimeError(text.value.decode())

@@ -35,9 +35,14 @@ struct Sizes {
 template <typename Unit>
 inline constexpr int kPerThread = sizeof(Unit) == kVectorBytes ? 4 : 16;
 
+// Such a Fetch also has an `operand` of the output's shape, and `combine(operands, fetched)`
+// changes what is stored.
+template <typename Fetch>
+concept Combining = requires(Fetch fetch) { fetch.operand; };
+
 template <typename Layout, typename Fetch>
-__global__ void __launch_bounds__(kBlockThreads,
-                                  sizeof(typename Fetch::Unit) == kVectorBytes ? 5 : 4)
+__global__ void __launch_bounds__(
+    kBlockThreads, sizeof(typename Fetch::Unit) == kVectorBytes && !Combining<Fetch> ? 5 : 4)
     segment_copy_kernel(const __grid_constant__ Layout layout, Fetch fetch,
                         typename Fetch::Unit* output, Sizes sizes) {
   using Unit = typename Fetch::Unit;
@@ -63,6 +68,15 @@ __global__ void __launch_bounds__(kBlockThreads,
       const int64_t from = map.note_or(place, kNoSource) + place;
       values[k] = fetch.fill;
       if (place < tile.units && in_range(from, sizes.source_units)) values[k] = fetch(from);
+    }
+    if constexpr (Combining<Fetch>) {
+      Unit operands[kPerThread<Unit>];
+#pragma unroll
+      for (int k = 0; k < kPerThread<Unit>; ++k) {
+        operands[k] = __ldcs(fetch.operand + tile.first +
+                             min(k * kBlockThreads + int(threadIdx.x), tile.units - 1));
+      }
+      fetch.combine(operands, values);
     }
     Unit* mine = output + tile.first + threadIdx.x;
 #pragma unroll

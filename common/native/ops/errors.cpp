@@ -13,6 +13,9 @@ namespace {
 
 std::atomic<ErrorRecords*> gpu_records;
 std::atomic<uint64_t> used_gpus;
+// Set by Python. It returns whether it has dealt with the warning.
+using WarningHandler = bool (*)(const char* message);
+std::atomic<WarningHandler> warning_handler;
 
 // Empties `record` if it is full. Two threads may race for a GPU record.
 std::optional<std::string> take_if_full(ErrorRecord& record) {
@@ -41,7 +44,11 @@ std::string ErrorRecord::take() {
   return message;
 }
 
-void warn(const std::string& message) { aoti_torch_warn("oprack", "oprack", 0, message.c_str()); }
+void warn(const std::string& message) {
+  const WarningHandler handler = warning_handler;
+  if (!handler || !handler(message.c_str()))
+    aoti_torch_warn("oprack", "oprack", 0, message.c_str());
+}
 
 void surface(ErrorRecords& records, const char* remark) {
   if (const auto message = take_if_full(records.warning)) warn(*message);
@@ -58,8 +65,13 @@ ErrorRecords& records_of_gpu(int device) {
 
 }  // namespace oprack
 
-// The Python side of `check_errors()`, called through ctypes.
+// What runtime/kernels.py calls through ctypes.
 extern "C" {
+
+__attribute__((visibility("default"))) void oprack_set_warning_handler(
+    oprack::WarningHandler handler) {
+  oprack::warning_handler = handler;
+}
 
 __attribute__((visibility("default"))) uint64_t oprack_used_gpus() { return oprack::used_gpus; }
 

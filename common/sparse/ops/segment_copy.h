@@ -6,16 +6,21 @@
 
 namespace oprack {
 
-// Fills `output`, a new tensor, from the rows of `source`. Both are `row_bytes` to a row.
-template <typename Layout>
-void copy_segments(Call& call, const Tensor& output, const Tensor& source, int64_t row_bytes,
-                   const Layout& layout, Fill fill = {}) {
+// `output` is a new tensor. It and `source` are `row_bytes` to a row.
+inline SegmentCopy describe_copy(Call& call, const Tensor& output, const Tensor& source,
+                                 int64_t row_bytes, Fill fill = {}) {
   const auto rows_of = [&](const Tensor& tensor) -> int64_t {
     return row_bytes == 0 ? 0 : tensor.numel() * tensor.element_size() / row_bytes;
   };
-  const SegmentCopy copy{call.data(source), output.mutable_data_ptr(),
-                         rows_of(source),   rows_of(output),
-                         row_bytes,         fill};
+  return {call.data(source), output.mutable_data_ptr(),
+          rows_of(source),   rows_of(output),
+          row_bytes,         fill};
+}
+
+template <typename Layout>
+void copy_segments(Call& call, const Tensor& output, const Tensor& source, int64_t row_bytes,
+                   const Layout& layout, Fill fill = {}) {
+  const SegmentCopy copy = describe_copy(call, output, source, row_bytes, fill);
   call.run([&] { segment_copy_cpu(copy, layout); },
            [&](const auto& gpu) { launch_segment_copy(gpu, copy, layout); });
 }

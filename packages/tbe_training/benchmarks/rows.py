@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from oprack import tbe_training
-from oprack.bench import Race, Row, find_peer, size_of
+from oprack.bench import Race, Row, find_peer, id_sampler, size_of
 
 Step = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 LEARNING_RATE, EPS, BETA1, BETA2 = 0.01, 1e-8, 0.9, 0.999
@@ -64,18 +64,6 @@ FURTHER = {
     "long bags": Workload([M] * 8, 128, 4096, [10] * 8, 1.05, long_bags=(2, 20_000)),
     "only long bags": Workload([M] * 8, 128, 16, [5000] * 8, 1.05),
 }
-
-
-def id_sampler(rows: int, count: int, exponent: float, device: str) -> Callable[[], Tensor]:
-    """Ids of a Zipf law, with the popular ones scattered over the table."""
-    cumulative = (torch.arange(1, rows + 1, device=device).double() ** -exponent).cumsum(0)
-    scatter = torch.randperm(rows, device=device, dtype=torch.int32)
-
-    def sample() -> Tensor:
-        points = torch.rand(count, dtype=torch.float64, device=device) * cumulative[-1]
-        return scatter[torch.searchsorted(cumulative, points).clamp(max=rows - 1)]
-
-    return sample
 
 
 def fused_step(library: ModuleType, w: Workload, initial: Tensor, grad: Tensor) -> Step:

@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "backward/update_plan.h"
-#include "forward/lookup_plan.h"
+#include "lookup/lookup_plan.h"
 #include "oprack/simd_cpu.h"
 #include "sort/sort_plan.h"
 

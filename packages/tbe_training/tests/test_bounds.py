@@ -186,3 +186,12 @@ def test_fatal_is_refused_in_a_capture():
         batch[0].clone()
         with pytest.raises(RuntimeError, match="FATAL waits for the GPU"):
             module(*batch)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_bad_id_is_a_python_warning_also_without_autograd(device, mode):
+    module = build([(4, 4)], device)
+    with mode(), pytest.warns(UserWarning, match=r"indices\[0\] is 9"):
+        for ids in ([9], [0]):
+            module(torch.tensor(ids, device=device), torch.tensor([0, 1], device=device))
+            torch.get_device_module(device).synchronize()

@@ -36,6 +36,18 @@ def jagged_lengths(count: int, most: int, skewed: bool, device: str) -> Tensor:
     return lengths
 
 
+def id_sampler(rows: int, count: int, exponent: float, device: str) -> Callable[[], Tensor]:
+    """Ids of a Zipf law, with the popular ones scattered over the table."""
+    cumulative = (torch.arange(1, rows + 1, device=device).double() ** -exponent).cumsum(0)
+    scatter = torch.randperm(rows, device=device, dtype=torch.int32)
+
+    def sample() -> Tensor:
+        points = torch.rand(count, dtype=torch.float64, device=device) * cumulative[-1]
+        return scatter[torch.searchsorted(cumulative, points).clamp(max=rows - 1)]
+
+    return sample
+
+
 def offsets_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0)).to(lengths.dtype)
 

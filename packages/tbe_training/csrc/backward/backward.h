@@ -1,8 +1,8 @@
 // What every backward kernel starts from: the batch, and the gradient of its output.
 #pragma once
 
+#include "lookup/batch.h"
 #include "optimizers/hyperparameters.h"
-#include "tables/batch.h"
 
 namespace oprack {
 

@@ -1,7 +1,7 @@
 #include "backward/sample_gradient.h"
 
+#include "lookup/lanes.h"
 #include "oprack/launch.cuh"
-#include "tables/lanes.h"
 #include "tables/row_accessor.cuh"
 
 namespace oprack {
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
       }
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        unpack_row(rows, weights[i]);
+        unpack_row(rows, weights[i], nullptr);
         gradients[i].unpack(p.grad_dtype);
 #pragma unroll
         for (int c = 0; c < kWidth; ++c) {

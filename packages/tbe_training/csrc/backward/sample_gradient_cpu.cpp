@@ -1,7 +1,7 @@
 #include "backward/sample_gradient.h"
+#include "lookup/owners_cpu.h"
 #include "oprack/parallel_cpu.h"
 #include "oprack/simd_cpu.h"
-#include "tables/owners_cpu.h"
 #include "tables/row_accessor_cpu.h"
 
 namespace oprack {

@@ -1,7 +1,7 @@
 #include "backward/update.h"
+#include "lookup/floats_cpu.h"
 #include "oprack/parallel_cpu.h"
 #include "oprack/simd_cpu.h"
-#include "tables/floats_cpu.h"
 
 namespace oprack {
 namespace {

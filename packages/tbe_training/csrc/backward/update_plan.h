@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "tables/lanes.h"
+#include "lookup/lanes.h"
 
 namespace oprack {
 

@@ -8,7 +8,7 @@
 
 #include "backward/update.h"
 #include "oprack/launch.cuh"
-#include "tables/floats.cuh"
+#include "tables/rounding.cuh"
 
 namespace oprack {
 
@@ -133,7 +133,7 @@ struct Columns {
       second[i] = e.second;
     }
     if (dtype != DType::kFloat32 && h.dithers) {
-      weights.store_dithered(target.weights, column, dtype, target.noise, noises);
+      store_dithered(weights, target.weights, column, dtype, target.noise, noises);
     } else {
       weights.store(target.weights, column, dtype);
     }

@@ -1,8 +1,8 @@
 // Copies the blocks of a variable batch's output to or from their places in a shared buffer.
 #pragma once
 
+#include "lookup/batch.h"
 #include "oprack/gpu.h"
-#include "tables/batch.h"
 
 namespace oprack {
 

@@ -29,12 +29,6 @@ Store checked_store(const Call& call, const char* name, const Tensor& on_device,
   return {bytes(on_device), managed ? bytes(*managed) : nullptr, on_device.numel()};
 }
 
-int64_t* checked_counter(const Call& call, const Tensor& counter, const char* name) {
-  call.check_dtype(counter, name, {ScalarType::Long});
-  call.check_one_element(counter, name);
-  return counter.mutable_data_ptr<int64_t>();
-}
-
 Inputs::Inputs(Call& call, const TableArguments& table_arguments,
                const BatchArguments& batch_arguments)
     : call_(call) {
@@ -52,11 +46,7 @@ void Inputs::read_tables(const TableArguments& arguments) {
   total_weights = layout[kTotalWeights];
   const Store store =
       checked_store(call_, "weights", weights, managed, weights.scalar_type(), total_weights);
-  call_.check_dtype(features, "features", {ScalarType::Long});
-  call_.check(features.is_contiguous() && features.dim() == 2 && features.size(0) > 0 &&
-                  features.size(1) * sizeof(int64_t) == sizeof(Feature),
-              "features has the wrong shape ", ShapeOf{features});
-  tables = {.features = static_cast<const Feature*>(features.const_data_ptr()),
+  tables = {.features = checked_features(call_, features),
             .feature_count = features.size(0),
             .total_rows = layout[kTotalRows],
             .total_width = layout[kTotalWidth],
@@ -64,58 +54,20 @@ void Inputs::read_tables(const TableArguments& arguments) {
             .width_divisor = store.aligned() ? layout[kWidthDivisor] : 1,
             .max_rows = layout[kMaxRows]};
   rows = {.weights = store, .dtype = dtype};
-  if (labels) {
-    call_.check_dtype(*labels, "labels", {ScalarType::Byte});
-    call_.check(labels->is_contiguous() && labels->numel() == features.size(0) * kLabelBytes,
-                "labels has the wrong shape ", ShapeOf{*labels});
-    tables.labels = static_cast<const char*>(labels->const_data_ptr());
-  }
+  if (labels) tables.labels = checked_labels(call_, *labels, tables.feature_count);
   rising_widths.assign(layout.begin() + kNarrowerWidths, layout.end());
   rising_widths.push_back(tables.max_width);
 }
 
 void Inputs::read_batch(const BatchArguments& arguments) {
-  const Tensor &indices = arguments.indices, &offsets = arguments.offsets;
-  const OptionalTensor& sample_weights = arguments.sample_weights;
-  const int64_t pooling = arguments.pooling_mode, bounds = arguments.bounds_mode;
-  call_.check_rank(indices, "indices", 1);
-  call_.check_rank(offsets, "offsets", 1);
-  call_.check(in_range(pooling, 3), "unknown pooling_mode ", pooling);
-  call_.check(in_range(bounds, kNoCheck + 1), "unknown bounds_mode ", bounds);
-  const int64_t bags = offsets.numel() - 1, features = tables.feature_count;
-  call_.check(bags < UINT32_MAX, "offsets describes ", bags, " bags; the limit is 2^32 - 2");
-  batch = {.indices = call_.indices(indices, "indices"),
-           .offsets = call_.indices(offsets, "offsets"),
-           .sample_weights = nullptr,
-           .bags = bags,
-           .lookups = indices.numel(),
-           .size = bags / features,
-           .slices = nullptr,
-           .slice_count = static_cast<uint32_t>(features),
-           .ranks = 1,
-           .pooling = static_cast<Pooling>(pooling),
-           .rest = bounds == kFatal     ? Rest::kLastBag
-                   : bounds == kNoCheck ? Rest::kNoBag
-                                        : Rest::kLastBagUnlessPadded};
-  const bool pooled = batch.pooling != Pooling::kNone;
-  call_.check(pooled || tables.total_width == features * tables.max_width,
-              "pooling_mode NONE needs tables of one width");
-
-  if (sample_weights) {
-    call_.check(pooled, "per_sample_weights needs pooling_mode SUM or MEAN");
-    call_.check_float(*sample_weights, "per_sample_weights");
-    call_.check(sample_weights->sizes().equals({batch.lookups}), "per_sample_weights has shape ",
-                ShapeOf{*sample_weights}, ", unlike indices, which has ", ShapeOf{indices});
-    batch.sample_weights = call_.floats(*sample_weights);
-  }
+  batch = checked_batch(call_, tables, arguments.indices, arguments.offsets,
+                        arguments.sample_weights, arguments.pooling_mode, arguments.bounds_mode);
   if (arguments.batch_sizes && !arguments.batch_sizes->empty()) {
-    call_.check(pooled, "batch_size_per_feature_per_rank needs pooling_mode SUM or MEAN");
+    call_.check(batch.pooling != Pooling::kNone,
+                "batch_size_per_feature_per_rank needs pooling_mode SUM or MEAN");
     return read_slices(*arguments.batch_sizes, arguments.widths.value_or(Numbers{}));
   }
-  call_.check(bags >= 0 && bags % features == 0, "offsets must have ", features,
-              " * batch + 1 elements, but has ", offsets.numel());
-  output_shape =
-      pooled ? Numbers{batch.size, tables.total_width} : Numbers{batch.lookups, tables.max_width};
+  output_shape = fixed_output_shape(call_, tables, batch);
 }
 
 void Inputs::read_slices(const Numbers& batch_sizes, const Numbers& widths) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backward/backward.h"
-#include "oprack/ops/call.h"
+#include "lookup/ops/lookup.h"
 #include "ops/groups.h"
 #include "tables/row_accessor.h"
 
@@ -12,14 +12,9 @@ namespace oprack {
 inline constexpr const char* kModule = "SplitTableBatchedEmbeddingBagsCodegen";
 inline constexpr const char* kDenseModule = "DenseTableBatchedEmbeddingBagsCodegen";
 
-// The values of the Python enum.
-enum BoundsMode { kFatal, kWarning, kIgnore, kNoCheck };
-
 // `count` values, split between `on_device` and, if it is given, `managed`.
 Store checked_store(const Call& call, const char* name, const Tensor& on_device,
                     const OptionalTensor& managed, ScalarType dtype, int64_t count);
-
-int64_t* checked_counter(const Call& call, const Tensor& counter, const char* name);
 
 // The views here last as long as this object and its call.
 class Inputs {

@@ -26,15 +26,4 @@ struct Hyperparameters {
 
 inline constexpr int kHyperparameters = sizeof(Hyperparameters) / sizeof(float);
 
-// A backward uses the values that its forward found.
-struct Snapshot {
-  const float* from;
-  float* to;
-  int count;  // At most kWarp.
-
-  OPRACK_HOST_DEVICE void take(int i) const {
-    if (i < count) to[i] = from[i];
-  }
-};
-
 }  // namespace oprack

@@ -7,9 +7,9 @@
 
 #include <memory>
 
+#include "lookup/batch.h"
 #include "oprack/gpu.h"
 #include "optimizers/step.h"
-#include "tables/batch.h"
 
 namespace oprack {
 

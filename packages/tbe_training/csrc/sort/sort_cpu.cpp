@@ -2,11 +2,11 @@
 #include <utility>
 #include <vector>
 
+#include "lookup/owners_cpu.h"
 #include "oprack/pages_cpu.h"
 #include "oprack/parallel_cpu.h"
 #include "sort/sort.h"
 #include "sort/sort_plan.h"
-#include "tables/owners_cpu.h"
 
 namespace oprack {
 namespace {

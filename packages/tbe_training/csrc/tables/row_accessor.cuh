@@ -1,43 +1,41 @@
 // How GPU kernels read the rows of each accessor.
 #pragma once
 
-#include "tables/floats.cuh"
+#include "lookup/floats.cuh"
 #include "tables/row_accessor.h"
 
 namespace oprack {
 
-// For kernels that branch on the format as they run. `unpack_row` comes after all the loads, so
-// that none has to wait for another.
 template <int kWidth>
 __device__ __forceinline__ void load_row(const DirectRows& rows, Floats<kWidth>& to,
                                          const char* row, int column) {
   to.load(row, column, rows.dtype);
 }
 template <int kWidth>
-__device__ __forceinline__ void unpack_row(const DirectRows& rows, Floats<kWidth>& loaded) {
+__device__ __forceinline__ void unpack_row(const DirectRows& rows, Floats<kWidth>& loaded,
+                                           const char* /*row*/) {
   loaded.unpack(rows.dtype);
 }
 
-// For the pooled lookup, which is compiled for each format. A reader covers one feature's columns
-// from `first_column` on.
+// The `Reader` of lookup/pooled.cuh.
 template <typename T, int kVectorWidth>
 class DirectReader {
  public:
-  static constexpr int kWidth = kVectorWidth;
+  static constexpr int kWidth = kVectorWidth, kMostBlocks = 16;
   using Address = const T*;
   using Values = Vector<T, kWidth>;
+  static constexpr bool kHasBias = false, kTakesTwoSlots = sizeof(Values) == kVectorBytes;
+
+  __device__ __forceinline__ static bool serves(const DirectRows&, const Feature&) { return true; }
 
   __device__ __forceinline__ DirectReader(const DirectRows& rows, const Feature& feature,
                                           int first_column)
       : start_(reinterpret_cast<Address>(rows.table(feature).start) + first_column),
         width_(feature.width) {}
 
-  __device__ __forceinline__ Address find(int64_t id, int64_t /*position*/) const {
+  __device__ __forceinline__ Address find(int64_t id, int64_t /*position*/,
+                                          float& /*factor*/) const {
     return start_ + id * width_;
-  }
-  // What reads as zeros, given zeroed memory for all the columns that a warp reads.
-  __device__ __forceinline__ static Address zeros(const void* memory) {
-    return static_cast<Address>(memory);
   }
   __device__ __forceinline__ static Values load(Address row, unsigned column) {
     return Values::load(global(row) + column);

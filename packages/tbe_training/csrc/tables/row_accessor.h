@@ -1,11 +1,11 @@
-// A row accessor is the policy that tells every kernel where a row lies, and how its bytes stand
-// for floats. Its three parts are the addresses, here, and the readers of row_accessor.cuh and
-// row_accessor_cpu.h. The kernels are compiled once for each type in `RowAccessor`.
+// The row accessors of training; see lookup/lookup.h. The three parts of one are the addresses,
+// here, and the readers of row_accessor.cuh and row_accessor_cpu.h. The kernels are compiled once
+// for each type in `RowAccessor`.
 #pragma once
 
 #include <variant>
 
-#include "tables/tables.h"
+#include "lookup/tables.h"
 
 namespace oprack {
 
@@ -33,6 +33,8 @@ struct Store {
 // Float rows that lie in order in their tables, in the memory of the op's device or in pinned host
 // memory.
 struct DirectRows {
+  using Row = const char*;
+
   Store weights;
   DType dtype;
   Store first, second;  // "momentum1" and "momentum2", for an update.

@@ -1,7 +1,7 @@
 // How CPU kernels read the rows of each accessor.
 #pragma once
 
-#include "tables/floats_cpu.h"
+#include "lookup/floats_cpu.h"
 #include "tables/row_accessor.h"
 
 namespace oprack {
@@ -12,10 +12,16 @@ void read_row(const DirectRows& rows, const char* row, int64_t width, const Body
   read_row(row, rows.dtype, width, body);
 }
 
-// Adds each row, times its factor, to `sum`.
-inline void add_rows(const DirectRows& rows, float* sum, std::span<const Addend> addends,
-                     int64_t width) {
-  add_rows(sum, addends, rows.dtype, width, [](float value) { return value; });
+// These two are for lookup/lookup_cpu.h.
+
+inline void add_rows(const DirectRows& rows, const Feature& feature, float* sum,
+                     std::span<const Addend> addends) {
+  add_rows(sum, addends, rows.dtype, feature.width, [](float value) { return value; });
+}
+
+inline void decode_row(const DirectRows& rows, const Feature& feature, float* values,
+                       const char* row) {
+  read_row(rows, row, feature.width, [&](int64_t c, float value) { values[c] = value; });
 }
 
 }  // namespace oprack

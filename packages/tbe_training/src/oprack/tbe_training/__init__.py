@@ -2,6 +2,7 @@
 
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
+from .allocation import SplitState, apply_split_helper
 from .dense_tables import DenseTableBatchedEmbeddingBagsCodegen
 from .enums import (
     BoundsCheckMode,
@@ -13,7 +14,7 @@ from .enums import (
     WeightDecayMode,
 )
 from .graphed_step import GraphedStep
-from .managed import is_uvm_tensor
+from .managed import is_uvm_tensor, new_unified_tensor
 from .split_tables import SplitTableBatchedEmbeddingBagsCodegen
 
 __all__ = [
@@ -25,10 +26,13 @@ __all__ = [
     "GraphedStep",
     "PoolingMode",
     "SparseType",
+    "SplitState",
     "SplitTableBatchedEmbeddingBagsCodegen",
     "WeightDecayMode",
+    "apply_split_helper",
     "build_info",
     "check_errors",
     "is_uvm_tensor",
+    "new_unified_tensor",
     "self_test",
 ]

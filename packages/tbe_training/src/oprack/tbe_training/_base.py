@@ -23,6 +23,7 @@ class TableModule(nn.Module, abc.ABC):
     """Kernels never read the layout from a checkpoint, only from `Layout`."""
 
     _settings: Settings
+    _features: Tensor
 
     def __init__(self, layout: Layout, pooling_mode: PoolingMode) -> None:
         super().__init__()
@@ -34,6 +35,20 @@ class TableModule(nn.Module, abc.ABC):
             layout.require_one_width("pooling_mode=NONE", options)
         self.total_D, self.max_D = sum(layout.feature_widths), max(layout.feature_widths)
         self.uuid = str(uuid.uuid4())
+
+    @property
+    def output_dtype(self) -> int:
+        """As `SparseType.as_int()` gives it."""
+        return SparseType.from_dtype(self._settings.output_dtype).as_int()
+
+    @property
+    def use_cpu(self) -> bool:
+        return self._features.is_cpu
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """Each table's width."""
+        return tuple(width for _, width in self._layout.shapes)
 
     @abc.abstractmethod
     def split_embedding_weights(self) -> list[Tensor]:

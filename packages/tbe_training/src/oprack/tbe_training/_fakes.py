@@ -45,11 +45,6 @@ def _sparse_gradient(*arguments: Any) -> tuple[Tensor, Tensor]:
     return tables.features.new_empty(capacity), tables.weights.new_empty(capacity, width)
 
 
-@fake("_tbe_pinned_empty")
-def _pinned_empty(like: Tensor, count: int) -> Tensor:
-    return like.new_empty(count)
-
-
 @fake("_tbe_update")
 @fake("_tbe_copy_blocks")
 def _nothing(*_: Any) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._runtime import ops
 from .enums import EmbeddingLocation
+from .managed import new_unified_tensor
 
 # Each buffer's suffix, and the location of the tables in it.
 PLACES = {
@@ -18,7 +18,7 @@ PLACES = {
 
 def allocate(place: str, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if place == "uvm" and count > 0 and device.type == "cuda":
-        return ops._tbe_pinned_empty.default(torch.empty(0, dtype=dtype, device=device), count)
+        return new_unified_tensor(torch.empty(0, dtype=dtype, device=device), [count], True)
     return torch.empty(count, dtype=dtype, device=device)
 
 

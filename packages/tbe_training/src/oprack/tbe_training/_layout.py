@@ -2,21 +2,14 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._features import checked_feature_tables, checked_shapes, starts
 from ._options import Options
-
-LABEL_BYTES = 96  # `kLabelBytes` of the kernels.
-
-
-def starts(sizes: Iterable[int]) -> list[int]:
-    """Where each size starts when they lie in order without padding, and then the total."""
-    return list(itertools.accumulate(sizes, initial=0))
 
 
 class Summary(NamedTuple):
@@ -41,20 +34,8 @@ class Layout:
         feature_tables: Sequence[int] | None,
         options: Options,
     ) -> None:
-        if not shapes:
-            options.invalid("embedding_specs is empty")
-        self.shapes = [(operator.index(rows), operator.index(width)) for rows, width in shapes]
-        for table, (rows, width) in enumerate(self.shapes):
-            if rows < 0 or not 0 < width < 2**30:
-                options.invalid(f"embedding_specs[{table}] has {rows} rows of width {width}")
-        if feature_tables is None:
-            feature_tables = range(len(shapes))
-        self.feature_tables = [operator.index(table) for table in feature_tables]
-        if set(self.feature_tables) != set(range(len(shapes))):
-            options.invalid(
-                f"feature_table_map must name each of the {len(shapes)} tables and no other, but "
-                f"is {self.feature_tables}"
-            )
+        self.shapes = checked_shapes(shapes, options)
+        self.feature_tables = checked_feature_tables(feature_tables, len(shapes), options)
         self.rows = [rows for rows, _ in self.shapes]
         self.sizes = [rows * width for rows, width in self.shapes]
         self.feature_widths = tuple(self.shapes[table][1] for table in self.feature_tables)
@@ -83,7 +64,7 @@ class Layout:
         return *summary, *narrower
 
     def features(self, first_weights: Sequence[int], device: torch.device) -> Tensor:
-        """The table that the kernels read: a `Feature` of csrc/tables/tables.h per row."""
+        """The table that the kernels read: a `Feature` of csrc/lookup/tables.h per row."""
         columns = (
             self.per_feature(first_weights),
             self.per_feature(starts(self.rows)),
@@ -92,16 +73,6 @@ class Layout:
             starts(self.feature_widths)[:-1],
         )
         return torch.tensor(list(zip(*columns, strict=True)), dtype=torch.int64, device=device)
-
-    def labels(self, names: Sequence[str] | None, device: torch.device) -> Tensor:
-        """What the kernels' messages call each feature's table, as rows of padded text."""
-        texts = [f"table {table}" for table in range(len(self.shapes))]
-        for table, name in enumerate(list(names or ())[: len(texts)]):
-            texts[table] += f" ({name})"
-        limit = LABEL_BYTES - 1
-        cut = [text.encode()[:limit].decode(errors="ignore").encode() for text in texts]
-        rows = [list(cut[table].ljust(LABEL_BYTES, b"\0")) for table in self.feature_tables]
-        return torch.tensor(rows, dtype=torch.uint8, device=device)
 
     def descriptions(self) -> dict[str, list[int]]:
         """The entries of a `state_dict` that tell one layout from another, as FBGEMM has them."""

@@ -45,6 +45,20 @@ OPTIMIZERS = {
 }
 
 
+class OptimizerArgs(NamedTuple):
+    stochastic_rounding: bool
+    gradient_clipping: bool
+    max_gradient: float
+    max_norm: float
+    eps: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    weight_decay_mode: int
+    eta: float
+    momentum: float
+
+
 # Places in `Hyperparameters.floats`.
 MAX_GRADIENT, LOSS_SCALE, OVERFLOWED = 10, 12, 13
 _LARGEST = 3.4e38  # In fp32.

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from ._base import TableModule
 from ._checkpoint import FBGEMM_SCRATCH, read_family
-from ._family import PLACES, Arrangement, Family, allocate
+from ._family import PLACES, Arrangement, Family
 from ._layout import Layout
 from ._optimizers import Optimizer
+from .allocation import new_family
 from .enums import EmbeddingLocation, PoolingMode, SparseType
 
 
@@ -90,12 +91,13 @@ class TableStorage(TableModule):
     def _install(
         self, family: str, device: torch.device, dtype: torch.dtype, source: Family | None = None
     ) -> None:
-        """Give a family its buffers, with the values of `source` or zeros. State stays fp32."""
+        """Give a family its buffers, new or with the values of `source`. State stays fp32."""
         wanted, dtype = self._arrangement(family), dtype if family == "weights" else torch.float32
+        fresh = source or new_family(family, wanted, self.feature_table_map, dtype, device)
         for place in PLACES:
             name = f"{family}_{place}"
             if source is None:
-                buffer = allocate(place, wanted.count(place), dtype, device).zero_()
+                buffer = fresh.buffers[place]
             else:
                 buffer = source.as_buffer(wanted.tables_in(place), place, dtype, device)
             # Tools such as `AveragedModel` pair buffers by position, so each keeps its place.

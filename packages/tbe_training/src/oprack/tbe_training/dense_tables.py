@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ._arguments import ForwardOptions, Settings, Tables
 from ._autograd import Training, lookup
 from ._base import TableModule
-from ._layout import Layout, starts
+from ._features import labels, starts
+from ._layout import Layout
 from ._optimizers import Hyperparameters
 from ._options import FLOATS, Options
 from .enums import BoundsCheckMode, EmbOptimType, PoolingMode, SparseType
@@ -94,7 +95,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(TableModule):
         count = torch.zeros(1, dtype=torch.int64, device=device)
         self.register_buffer("bounds_check_warning", count, persistent=False)
         self._features = layout.features(self.weights_physical_offsets, device)
-        self._labels = layout.labels(None, device)
+        self._labels = labels(layout.feature_tables, None, device)
         floats = Hyperparameters(EmbOptimType.NONE).floats()
         self._hyperparameters = torch.tensor(floats, dtype=torch.float32, device=device)
 

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from ._arguments import ForwardOptions, OptimizerArguments, Settings, Tables
 from ._autograd import Training, lookup
+from ._features import labels
 from ._fused import FusedOptimizer
 from ._layout import Layout
-from ._optimizers import OPTIMIZERS, Hyperparameters, check_finite
+from ._optimizers import OPTIMIZERS, Hyperparameters, OptimizerArgs, check_finite
 from ._options import FLOATS, Options
+from ._other_options import HINTS, ONLY_WHEN_OFF
 from ._shared_output import place_blocks
 from ._state import OptimizerState
 from .enums import (
@@ -91,7 +93,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
 
     FBGEMM's other options are accepted where they cannot change the result, and otherwise raise
     `NotImplementedError` with their name.
+
+    Attributes:
+        step: how many forwards have run outside compiled code and CUDA graph replays.
     """
+
+    step = 0
 
     def __init__(
         self,
@@ -124,7 +131,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         **other_options: Any,
     ) -> None:
         options = Options(type(self))
-        options.check_others(other_options)
+        options.check_others(other_options, HINTS, ONLY_WHEN_OFF)
         for dtype in (optimizer_state_dtypes or {}).values():
             options.choose("optimizer_state_dtypes", dtype, SparseType, [SparseType.FP32])
         precision = options.choose("weights_precision", weights_precision, SparseType, FLOATS)
@@ -198,7 +205,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
 
     def _derive(self) -> None:
         super()._derive()
-        self._labels = self._layout.labels(self.table_names, self.current_device)
+        self._labels = labels(self._layout.feature_tables, self.table_names, self.current_device)
         # The names of each family's buffers, on the device and in pinned memory.
         self._buffer_names = dict.fromkeys(("momentum1", "momentum2"), ("", ""))
         for family in self._per_row:
@@ -295,6 +302,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
             training = Training("sparse", wanted, total_unique_indices)
         bad_count: Any = self._buffers["bounds_check_warning"]
         options = ForwardOptions(self._hyperparameters, bad_count, settings.output_dtype, False)
+        if not torch.compiler.is_compiling():
+            vars(self)["step"] = self.step + 1  # A module's `setattr` is slow.
         output = lookup(parameter, tables, batch, options, training)
         if vbe_output is None or vbe_output_offsets is None:
             return output
@@ -316,6 +325,18 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         for buffer in self._family("weights").buffers.values():
             buffer.detach().uniform_(min_val, max_val)
+
+    @property
+    def optimizer_args(self) -> OptimizerArgs:
+        """The optimizer's current settings, without the learning rate."""
+        values = dataclasses.asdict(self._values)
+        values |= {
+            "stochastic_rounding": self.stochastic_rounding,
+            "gradient_clipping": values["max_gradient"] is not None,
+            "max_gradient": 1.0 if values["max_gradient"] is None else values["max_gradient"],
+            "weight_decay_mode": int(values["weight_decay_mode"]),
+        }
+        return OptimizerArgs._make(values[name] for name in OptimizerArgs._fields)
 
     def get_learning_rate(self) -> float:
         return self._values.lr

@@ -1,10 +1,15 @@
 // Loops over one row on the CPU, written so that `vectorized` turns them into vector code.
 #pragma once
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include <span>
 
+#include "lookup/tables.h"
 #include "oprack/dispatch.h"
-#include "tables/tables.h"
+#include "oprack/simd_cpu.h"
 
 namespace oprack {
 
@@ -36,6 +41,29 @@ void write_row(char* row, DType dtype, int64_t width, const Value& value) {
 #pragma GCC ivdep
     for (int64_t c = 0; c < width; ++c) values[c] = value(c);
   });
+}
+
+#ifdef __x86_64__
+// The compiler does not find this instruction by itself. Returns how many values it has written.
+OPRACK_AVX2 inline int64_t write_halves(char* row, const float* values, int64_t width,
+                                        float scale) {
+  for (int64_t c = 0; c + 8 <= width; c += 8) {
+    const __m128i halves =
+        _mm256_cvtps_ph(_mm256_loadu_ps(values + c) * scale, _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(row + 2 * c), halves);
+  }
+  return width / 8 * 8;
+}
+#endif
+
+inline void write_scaled(char* row, DType dtype, const float* values, int64_t width, float scale) {
+  int64_t done = 0;
+#ifdef __x86_64__
+  if (dtype == DType::kFloat16 && cpu_isa() != Isa::kBaseline)
+    done = write_halves(row, values, width, scale);
+#endif
+  write_row(row + 2 * done, dtype, width - done,
+            [=](int64_t c) { return values[done + c] * scale; });
 }
 
 // How many lookups ahead rows are fetched: a row in memory takes as long as about this many.

@@ -1,12 +1,16 @@
 // Pools each very long bag with a whole block. Only the GPU knows whether there is one, so this
 // runs beside the end of the kernel for the other bags, where finding none costs next to nothing.
-#include "forward/lookup.h"
+// It reads rows with `load_row` and `unpack_row`, as sequence.cuh does.
+#pragma once
+
+#include "lookup/floats.cuh"
+#include "lookup/lanes.h"
+#include "lookup/lookup.h"
+#include "lookup/lookup_plan.h"
 #include "oprack/launch.cuh"
-#include "tables/lanes.h"
-#include "tables/row_accessor.cuh"
 
 namespace oprack {
-namespace {
+namespace long_bags_detail {
 
 constexpr int kThreads = 512;
 constexpr int kDepth = 8;
@@ -14,7 +18,8 @@ constexpr int kDepth = 8;
 // The warps take 32 ids each in turn. The groups' sums are then added in their order.
 template <int kWidth, typename Rows>
 __device__ __forceinline__ void pool_long_bag(const Lookup& p, const Rows& rows, uint32_t number) {
-  __shared__ const char* addresses[kThreads];
+  using Row = typename Rows::Row;
+  __shared__ Row addresses[kThreads];
   __shared__ float factors[kThreads];
   __shared__ Bits<kWidth * sizeof(float)> sums[kThreads];
   const uint32_t slice = p.batch.slice_of(number), feature_number = p.batch.feature_of(slice);
@@ -32,19 +37,19 @@ __device__ __forceinline__ void pool_long_bag(const Lookup& p, const Rows& rows,
       const bool found = in_range(id, feature.rows);
       if (span == 0 && is_bad_id(id, feature.rows)) p.audit_id(at, feature_number);
       __syncwarp();
-      addresses[threadIdx.x] = found ? rows.table(feature).find(id, at) : nullptr;
+      addresses[threadIdx.x] = found ? rows.table(feature).find(id, at) : Row{};
       factors[threadIdx.x] = found ? p.batch.sample_weight(at) : 0;
       __syncwarp();
       for (int done = 0; done < group.lanes && column < feature.width; done += kDepth) {
         Floats<kWidth> loaded[kDepth];
 #pragma unroll
         for (int i = 0; i < kDepth; ++i) {
-          const char* row = addresses[leader + done + i];
+          const Row row = addresses[leader + done + i];
           if (row) load_row(rows, loaded[i], row, column);
         }
 #pragma unroll
         for (int i = 0; i < kDepth; ++i) {
-          unpack_row(rows, loaded[i]);
+          unpack_row(rows, loaded[i], addresses[leader + done + i]);
           sum.add(loaded[i], factors[leader + done + i]);
         }
       }
@@ -103,19 +108,21 @@ __global__ void __launch_bounds__(kThreads, 2)
 #endif
 }
 
-}  // namespace
+}  // namespace long_bags_detail
 
-void launch_long_bags(const Gpu& gpu, const Lookup& p, const RowAccessor& accessor,
-                      int64_t longest) {
+// It must directly follow `launch_pooled_lookup`.
+template <typename Rows>
+void launch_long_bags(const Gpu& gpu, const Lookup& p, const Rows& rows) {
+  using namespace long_bags_detail;
+  const int64_t longest = plan_longest_bag(p.batch.lookups, p.batch.bags);
+  if (longest >= p.batch.lookups) return;
   const int64_t blocks = std::min({p.batch.bags, p.batch.lookups / longest, 2L * gpu.sm_count});
   if (blocks == 0) return;
   // Long runs read the offsets well, and short ones part a feature's long bags.
   const unsigned run = power_of_two_within(p.batch.bags / (blocks * 128), 1, kWarp);
-  dispatch_rows(accessor, [&]<typename Rows>(const Rows& rows) {
-    dispatch_vector<float>(p.tables.width_divisor % 4 == 0, [&]<int kWidth>() {
-      launch(gpu, long_bags_kernel<Rows, kWidth>, blocks, kThreads, p, rows, longest,
-             std::countr_zero(run));
-    });
+  dispatch_vector<float>(p.tables.width_divisor % 4 == 0, [&]<int kWidth>() {
+    launch(gpu, long_bags_kernel<Rows, kWidth>, blocks, kThreads, p, rows, longest,
+           std::countr_zero(run));
   });
 }
 

@@ -1,12 +1,25 @@
-// The forward, with its bounds check built in.
+// The forward, with its bounds check built in. Its kernels take a row accessor, the policy that
+// says where a row lies and how its bytes stand for floats. An accessor has
+//   table(feature).find(id, position): a `Row`, which is a pointer or converts to one;
+//   row_bytes(feature);
+// and for each kernel the functions or the reader that the kernel's file names.
 #pragma once
 
+#include "lookup/batch.h"
 #include "oprack/gpu.h"
-#include "optimizers/hyperparameters.h"
-#include "tables/batch.h"
-#include "tables/row_accessor.h"
 
 namespace oprack {
+
+// In training, a backward uses the hyperparameters that its forward found.
+struct Snapshot {
+  const float* from;
+  float* to;
+  int count;  // At most kWarp.
+
+  OPRACK_HOST_DEVICE void take(int i) const {
+    if (i < count) to[i] = from[i];
+  }
+};
 
 struct Lookup {
   Tables tables;
@@ -53,7 +66,6 @@ struct Lookup {
     }
   }
 
- private:
   OPRACK_HOST_DEVICE void count_bad_input() const {
     if (bad_count == nullptr) return;
 #ifdef __CUDA_ARCH__
@@ -63,12 +75,5 @@ struct Lookup {
 #endif
   }
 };
-
-void lookup_cpu(const Lookup& lookup, const RowAccessor& rows);
-void launch_pooled_lookup(const Gpu& gpu, const Lookup& lookup, const RowAccessor& rows);
-// For the bags of more than `longest` ids. It must directly follow the kernel that skips them.
-void launch_long_bags(const Gpu& gpu, const Lookup& lookup, const RowAccessor& rows,
-                      int64_t longest);
-void launch_sequence_lookup(const Gpu& gpu, const Lookup& lookup, const RowAccessor& rows);
 
 }  // namespace oprack

@@ -2,7 +2,7 @@
 // go through these same functions and never change the inputs.
 #pragma once
 
-#include "tables/tables.h"
+#include "lookup/tables.h"
 
 namespace oprack {
 

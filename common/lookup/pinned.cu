@@ -1,4 +1,4 @@
-#include "tables/pinned.h"
+#include "lookup/pinned.h"
 
 #include "oprack/launch.cuh"
 

@@ -2,9 +2,8 @@
 // uniform, and it spares each kernel nine copies for its table and gradient dtypes.
 #pragma once
 
+#include "lookup/tables.h"
 #include "oprack/vector.cuh"
-#include "tables/rounding.h"
-#include "tables/tables.h"
 
 namespace oprack {
 
@@ -15,19 +14,6 @@ __device__ __forceinline__ T* global(T* address) {
   __builtin_assume(__isGlobal(address));
   return address;
 }
-
-// The `column_noise` of adjacent columns.
-template <int kWidth>
-struct alignas(kWidth * sizeof(uint32_t)) Noises {
-  uint32_t columns[kWidth];
-
-  __device__ __forceinline__ static Noises from(int column) {
-    Noises noises;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) noises.columns[i] = column_noise(column + i);
-    return noises;
-  }
-};
 
 template <int kWidth>
 struct Floats {
@@ -62,25 +48,6 @@ struct Floats {
       store_as<Half, kStreaming>(row, column);
     } else {
       store_as<BFloat16, kStreaming>(row, column);
-    }
-  }
-
-  // `store` to a 16-bit dtype, with stochastic rounding.
-  __device__ __forceinline__ void store_dithered(char* row, int column, DType dtype, uint32_t noise,
-                                                 const Noises<kWidth>& noises) const {
-    Floats rounded;
-    if (dtype == DType::kFloat16) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        rounded[i] = dither<DType::kFloat16>(values[i], noise * noises.columns[i]);
-      }
-      rounded.store(row, column, DType::kFloat16);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        rounded[i] = dither<DType::kBFloat16>(values[i], noise * noises.columns[i]);
-      }
-      rounded.store(row, column, DType::kBFloat16);
     }
   }
 

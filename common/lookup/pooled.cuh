@@ -1,17 +1,28 @@
-#include "forward/lookup.h"
-#include "forward/lookup_plan.h"
+// The forward with pooling. It is compiled for each `Reader`, which covers one feature's columns
+// from a first one on, and has
+//   kWidth, Values, load(address, column): the adjacent values that a lane reads at once;
+//   serves(rows, feature): false for a feature that is left to another reader's launch;
+//   find(id, position, factor): a row's `Address`. It may scale the row's factor;
+//   kHasBias and `bias`: what this lane's rows add to every column;
+//   kTakesTwoSlots: whether to compile it for `plan_lookup_slots`;
+//   kMostBlocks: the most blocks on an SM that leave it enough registers.
+#pragma once
+
+#include "lookup/floats.cuh"
+#include "lookup/lanes.h"
+#include "lookup/lookup.h"
+#include "lookup/lookup_plan.h"
 #include "oprack/launch.cuh"
-#include "tables/lanes.h"
-#include "tables/row_accessor.cuh"
 
 namespace oprack {
-namespace {
+
+// What is read for an id outside its table, and past the end of a bag. That costs less than a test
+// before each load.
+static __device__ uint4 zero_span[2 * kWarp];
+
+namespace pooled_detail {
 
 constexpr int kThreads = 128;
-
-// What is read for an id outside its table, and past the end of a bag. That
-// costs less than a test before each load.
-__device__ uint4 zero_span[2 * kWarp];
 
 // It works out the bag anew, so that the usual path need not keep that in registers.
 __device__ __forceinline__ void audit_bag(const Lookup& p, uint32_t number, int lane, int lanes) {
@@ -44,6 +55,7 @@ __device__ __forceinline__ bool pool_bag(const Lookup& p, const Batch& batch, co
   __shared__ alignas(16) typename Reader::Address addresses[kThreads];
   __shared__ alignas(16) float factors[kThreads];
   const Feature feature = p.tables.features[batch.feature_of(slice)];
+  if (!Reader::serves(rows, feature)) return false;
   const unsigned width = feature.width;
   const RowLanes group((width / kWidth + kSlots - 1) / kSlots, std::max(kDepth, 4));
   Count sample = thread >> group.shift;
@@ -61,7 +73,7 @@ __device__ __forceinline__ bool pool_bag(const Lookup& p, const Batch& batch, co
   const bool pools = exists && Count(bag.end - bag.begin) <= longest;
   const Count end = pools ? bag.end : 0;
 
-  const Reader reader(rows, feature, span * kWarp * kSlots * kWidth);
+  Reader reader(rows, feature, span * kWarp * kSlots * kWidth);
   unsigned read_columns[kSlots];  // Spare lanes read along.
 #pragma unroll
   for (int s = 0; s < kSlots; ++s) {
@@ -81,11 +93,12 @@ __device__ __forceinline__ bool pool_bag(const Lookup& p, const Batch& batch, co
     const int count = first < end ? min(end - first, Count(group.lanes)) : 0;
     const bool mine = lane < count;
     const int64_t id = mine ? batch.indices[first + lane] : kPaddingId;
-    const float factor = mine ? batch.sample_weight(first + lane) : 0;
+    float factor = mine ? batch.sample_weight(first + lane) : 0;
     const bool found = in_range(id, feature.rows);
     faulty |= is_bad_id(id, feature.rows);
     __syncwarp();
-    addresses[threadIdx.x] = found ? reader.find(id, first + lane) : Reader::zeros(zero_span);
+    addresses[threadIdx.x] = found ? reader.find(id, first + lane, factor)
+                                   : reinterpret_cast<typename Reader::Address>(zero_span);
     factors[threadIdx.x] = found ? factor : 0;
     __syncwarp();
 #pragma unroll 1
@@ -94,7 +107,7 @@ __device__ __forceinline__ bool pool_bag(const Lookup& p, const Batch& batch, co
 #pragma unroll
       for (int i = 0; i < kDepth * kSlots; ++i) {
         loaded[i / kSlots][i % kSlots] =
-            Reader::load(addresses[leader + done + i / kSlots], read_columns[i % kSlots]);
+            reader.load(addresses[leader + done + i / kSlots], read_columns[i % kSlots]);
       }
 #pragma unroll
       for (int i = 0; i < kDepth * kSlots; ++i) {
@@ -107,6 +120,11 @@ __device__ __forceinline__ bool pool_bag(const Lookup& p, const Batch& batch, co
     }
   }
 
+  if constexpr (Reader::kHasBias) {
+    const float bias = sum_groups(reader.bias, group.lanes);
+#pragma unroll
+    for (int i = 0; i < kSlots * kWidth; ++i) sums[i / kWidth][i % kWidth] += bias;
+  }
   constexpr int kStoreWidth = kWidth == 1 ? 1 : 4;
 #pragma unroll
   for (int s = 0; s < kSlots; ++s) {
@@ -136,7 +154,9 @@ constexpr int blocks_per_sm(int width, int depth, int slots, bool general) {
 // by instructions, so only the `kGeneral` kernel takes a variable batch, counts past 2^31, and
 // slices that have fewer blocks than they need.
 template <typename Rows, typename Reader, int kDepth, int kSlots, bool kGeneral>
-__global__ void __launch_bounds__(kThreads, blocks_per_sm(Reader::kWidth, kDepth, kSlots, kGeneral))
+__global__ void __launch_bounds__(kThreads,
+                                  std::min(blocks_per_sm(Reader::kWidth, kDepth, kSlots, kGeneral),
+                                           int{Reader::kMostBlocks}))
     pooled_lookup_kernel(const __grid_constant__ Lookup p, const __grid_constant__ Rows rows,
                          Grid grid) {
   using Count = std::conditional_t<kGeneral, uint64_t, uint32_t>;
@@ -156,8 +176,15 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(Reader::kWidth, kDepth
   }
 }
 
+}  // namespace pooled_detail
+
+// It skips the longest bags, so `launch_long_bags` must follow. Of several readers' launches, one
+// `audits_padding`.
 template <typename Reader, typename Rows>
-void launch_pooled(const Gpu& gpu, const Lookup& p, const Rows& rows, int64_t longest) {
+void launch_pooled_lookup(const Gpu& gpu, const Lookup& p, const Rows& rows,
+                          bool audits_padding = true) {
+  using namespace pooled_detail;
+  const int64_t longest = plan_longest_bag(p.batch.lookups, p.batch.bags);
   const auto blocks_for = [&](int64_t width, int64_t bags, int depth, int slots) {
     const RowLanes group(ceil_div(width / Reader::kWidth, slots), std::max(depth, 4));
     // Even an empty batch needs a block, to take the snapshot.
@@ -167,8 +194,9 @@ void launch_pooled(const Gpu& gpu, const Lookup& p, const Rows& rows, int64_t lo
   const int64_t mean_width = p.tables.total_width / p.tables.feature_count;
   const int64_t mean = blocks_for(mean_width, p.batch.bags / slices, 4, 1);
   const int depth = plan_lookup_depth(p.batch.lookups, p.batch.bags, slices * mean * kThreads, sms);
-  const int64_t auditors =
-      p.bad_count ? std::min(ceil_div(p.batch.lookups, 16 * kThreads), 4 * sms) : 0;
+  const int64_t auditors = p.bad_count && audits_padding
+                               ? std::min(ceil_div(p.batch.lookups, 16 * kThreads), 4 * sms)
+                               : 0;
   const auto run = [&]<int kDepth, int kSlots>() {
     // Where one slice is far the largest, blocks for that size would mostly be empty.
     const int64_t most = blocks_for(p.tables.max_width, p.batch.size, kDepth, kSlots);
@@ -180,23 +208,12 @@ void launch_pooled(const Gpu& gpu, const Lookup& p, const Rows& rows, int64_t lo
                    : pooled_lookup_kernel<Rows, Reader, kDepth, kSlots, false>,
            slices * blocks + auditors, kThreads, p, rows, Grid(blocks, longest));
   };
-  if constexpr (sizeof(typename Reader::Values) == kVectorBytes) {
+  if constexpr (Reader::kTakesTwoSlots) {
     if (plan_lookup_slots(mean_width / Reader::kWidth, depth) == 2) {
       return run.template operator()<4, 2>();
     }
   }
   dispatch_int<1, 2, 4, 8>(depth, [&]<int kDepth>() { run.template operator()<kDepth, 1>(); });
-}
-
-}  // namespace
-
-void launch_pooled_lookup(const Gpu& gpu, const Lookup& p, const RowAccessor& accessor) {
-  const int64_t longest = plan_longest_bag(p.batch.lookups, p.batch.bags);
-  dispatch_rows(accessor, [&](const auto& rows) {
-    dispatch_reader(rows, p.tables.width_divisor,
-                    [&]<typename Reader>() { launch_pooled<Reader>(gpu, p, rows, longest); });
-  });
-  if (longest < p.batch.lookups) launch_long_bags(gpu, p, accessor, longest);
 }
 
 }  // namespace oprack

@@ -1,7 +1,7 @@
 // Walks positions together with the bags that own them.
 #pragma once
 
-#include "tables/batch.h"
+#include "lookup/batch.h"
 
 namespace oprack {
 

@@ -1,4 +1,4 @@
-// The tables' shapes. Where their rows lie is the business of row_accessor.h.
+// The tables' shapes. Where their rows lie is the business of a row accessor; see lookup.h.
 #pragma once
 
 #include "oprack/error_record.h"
@@ -7,8 +7,8 @@ namespace oprack {
 
 // One row of the int64 [features, 5] tensor that the Python module builds.
 struct Feature {
-  int64_t first_weight;  // Of its table, counting the weights of all tables.
-  int64_t first_row;     // Of its table, counting the rows of all tables.
+  // Where its table starts, in the accessor's own units. Training counts all weights and all rows.
+  int64_t first_weight, first_row;
   int64_t rows, width;
   int64_t first_column;  // In the pooled output.
 

@@ -1,0 +1,11 @@
+#include "forward/forward.h"
+#include "lookup/lookup_cpu.h"
+#include "tables/row_accessor_cpu.h"
+
+namespace oprack {
+
+void forward_cpu(const Lookup& p, const RowAccessor& accessor) {
+  dispatch_rows(accessor, [&](const auto& rows) { lookup_cpu(p, rows); });
+}
+
+}  // namespace oprack
