@@ -66,6 +66,21 @@ def padding(op: str, batch: int, most: int, width: int, skewed: bool, device: st
     )
 
 
+def arithmetic(op: str, batch: int, most: int, width: int, device: str) -> Race:
+    offsets = offsets_of(jagged_lengths(batch, most, False, device))
+    total = int(offsets[-1])
+    dense_output = op == "jagged_dense_elementwise_add"
+    return Race(
+        inputs=lambda: (
+            bfloat(device, total, width),
+            [offsets],
+            bfloat(device, batch, most, width),
+        ),
+        sides=sides(op),
+        floor_bytes=2 * width * (total + 2 * (batch * most if dense_output else total)),
+    )
+
+
 def padding_backward(batch: int, most: int, width: int, device: str) -> Race:
     forward = padding("jagged_to_padded_dense", batch, most, width, False, device)
     del forward.sides["torch"]  # It has no gradient.
@@ -192,6 +207,12 @@ ROWS = [
     *(
         extra(op, "B=1024 L=200 D=128 skewed", padding, op, 1024, 200, 128, True)
         for op in (PAD, UNPAD)
+    ),
+    *(
+        extra(op, f"B={batch} L={most} D={width}", arithmetic, op, batch, most, width)
+        for ending in ("add", "add_jagged_output", "mul")
+        for op in [f"jagged_dense_elementwise_{ending}"]
+        for batch, most, width in [(1024, 200, 128), (256, 2048, 512)]
     ),
     extra("jagged_1d_to_dense", "B=131072 L=40", padded_ids, 131072, 40),
     extra(BATCHED, "R=65536 N=26", scan, BATCHED, (65536, 26), torch.int32),

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from hypothesis import strategies as st
+from jagged_trees import as_dtype_of_first, draw_tree, pad_reference, slots, tree
 from torch import tensor
 
 from oprack import jagged_cumsum
@@ -10,63 +11,15 @@ from oprack.jagged_cumsum import dense_to_jagged, jagged_1d_to_dense, jagged_to_
 from oprack.testing import BadInput, assert_same_bits
 from oprack.testing.jagged import (
     SparseOp,
-    draw_lengths,
     draw_values,
-    offsets_of,
-    random_lengths,
     random_values,
 )
-
-
-def tree(batch, mosts, spread="even"):
-    offsets = []
-    for most in mosts:
-        offsets.append(offsets_of(random_lengths(batch, most, spread)))
-        batch = int(offsets[-1][-1])
-    return offsets, batch
-
-
-def draw_tree(draw, depth=None):
-    depth = depth or draw(st.sampled_from([1, 1, 2, 3]))
-    offsets, count = [], draw(st.integers(0, 200 if depth == 1 else 6))
-    for level in range(depth):
-        lengths = draw_lengths(draw, count)
-        offsets.append(offsets_of(lengths if level == depth - 1 else lengths % 7))
-        count = int(offsets[-1][-1])
-    return offsets, count, [draw(st.integers(0, 50 if depth == 1 else 7)) for _ in range(depth)]
-
-
-def slots(offsets, max_lengths):
-    """The rows that have room in the dense tensor, and their flat places there."""
-    nodes = places = torch.arange(len(offsets[0]) - 1)
-    for bounds, room in zip(offsets, max_lengths, strict=True):
-        steps = torch.arange(min(room, int(bounds.max())))
-        kept = steps < (bounds[nodes + 1] - bounds[nodes])[:, None]
-        nodes = (bounds[nodes][:, None] + steps)[kept]
-        places = (places[:, None] * room + steps)[kept]
-    return nodes, places
-
-
-def pad_reference(values, offsets, max_lengths, padding_value=0):
-    shape = (len(offsets[0]) - 1, *max_lengths)
-    rows, places = slots(offsets, max_lengths)
-    exact = torch.float64 if isinstance(padding_value, float) else torch.int64
-    padding = torch.tensor(padding_value, dtype=exact)
-    if values.dtype == torch.float8_e4m3fn:
-        padding = padding.clamp(-448, 448)
-    padding = padding.to(values.dtype)
-    dense = padding.expand(math.prod(shape), *values.shape[1:])
-    return dense.index_put((places,), values[rows]).view((*shape, *values.shape[1:]))
 
 
 def fbgemm_values(values):
     """It takes 1-D or 2-D values, and neither fp64 nor bytes."""
     values = values.flatten(1) if values.dim() > 2 else values
     return values.float() if values.dtype in (torch.float64, torch.uint8) else values
-
-
-def as_dtype_of_first(offsets):
-    return [level.to(offsets[0].dtype) for level in offsets]
 
 
 def jagged(batch, mosts, max_lengths, row, dtype, spread="even"):
@@ -202,6 +155,7 @@ class TestDenseToJagged(SparseOp):
             "rows": given["rows"],
             "no-total": lambda: densified(*JAGGED["three-levels"](), given=False),
             "late-start": lambda: (torch.randn(2, 2, 4), [tensor([1, 2, 4])], 4),
+            "padded-buffer": lambda: (torch.randn(2, 2, 4), [tensor([0, 1, 3])], 50),
             **given,
         }
 
@@ -220,7 +174,8 @@ class TestDenseToJagged(SparseOp):
     def reference(self, dense, x_offsets, total_L):
         depth = len(x_offsets)
         rows, places = slots(x_offsets, dense.shape[1 : depth + 1])
-        values = dense.new_zeros((x_offsets[-1][-1], *dense.shape[depth + 1 :]))
+        count = x_offsets[-1][-1] if total_L is None else total_L
+        values = dense.new_zeros((count, *dense.shape[depth + 1 :]))
         return values.index_put((rows,), dense.flatten(0, depth)[places]), x_offsets
 
     def bad_arguments(self):
@@ -240,7 +195,6 @@ class TestDenseToJagged(SparseOp):
 
         return [
             case("total_L is 2, but x_offsets ends at 3", [0, 1, 3], 2, [1, 3]),
-            case("total_L is 5, but x_offsets ends at 3", [0, 1, 3], 5, [1, 3, 4, 0, 0]),
             case("x_offsets[0][0] is -1,", [-1, 1, 3], 3, [0, 3, 4]),
             case("x_offsets[0][2] is 2,", [0, 3, 2], None, [1, 2]),
         ]

@@ -83,7 +83,7 @@ struct Unpadding : Levels {
 
   OPRACK_HOST_DEVICE void audit(int64_t i) const {
     Levels::audit(i);
-    if (i == 0 && (*this)[segments] != rows) bad_total.report(rows, (*this)[segments]);
+    if (i == 0 && (*this)[segments] > rows) bad_total.report(rows, (*this)[segments]);
   }
 };
 

@@ -1,31 +1,9 @@
-#include "copy/layouts.h"
 #include "ops/fill.h"
+#include "ops/levels.h"
 #include "sparse/ops/segment_copy.h"
 
 namespace oprack {
 namespace {
-
-// `rows` bounds the last level's offsets.
-Levels levels_of(Call& call, const std::vector<Tensor>& offsets, const char* name,
-                 Sizes max_lengths, int64_t rows, const char* bad_offset) {
-  Levels levels{.depth = static_cast<int>(offsets.size()), .bad_offset = call.errors(bad_offset)};
-  int64_t children = rows;
-  uint64_t slots = 1;  // It can wrap only where the dense tensor is empty or cannot be allocated.
-  for (int l = levels.depth - 1; l >= 0; --l) {
-    const IndexView view = call.offsets(offsets[l], name);
-    if (l + 1 < levels.depth) slots *= max_lengths[l];
-    const int64_t nodes = offsets[l].numel() - 1;
-    levels.level[l] = {view, nodes, children, max_lengths[l], static_cast<int64_t>(slots)};
-    levels.most_nodes = std::max(levels.most_nodes, nodes);
-    children = nodes;
-  }
-  return levels;
-}
-
-void check_depth(const Call& call, const std::vector<Tensor>& offsets, const char* name) {
-  call.check(!offsets.empty() && offsets.size() <= Levels::kMost, name, " must hold 1 to ",
-             Levels::kMost, " tensors, but holds ", offsets.size());
-}
 
 template <typename Number>
 Tensor pad(Call& call, const Tensor& values, const std::vector<Tensor>& offsets, Sizes max_lengths,
@@ -71,7 +49,7 @@ Tensor jagged_2d_to_dense(const Tensor& values, const Tensor& offsets,
   return pad_one_level("jagged_2d_to_dense", values, offsets, max_sequence_length, 0);
 }
 
-// Unless `exact`, the offsets may end before `total`, as they may in the values of a padding.
+// Unless `exact`, the offsets may end past `total`.
 Tensor dense_to_jagged(const Tensor& dense, const std::vector<Tensor>& x_offsets,
                        std::optional<int64_t> total, bool exact) {
   Call call("dense_to_jagged", dense);

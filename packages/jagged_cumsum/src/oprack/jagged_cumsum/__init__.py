@@ -2,6 +2,11 @@
 
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
+from .arithmetic import (
+    jagged_dense_elementwise_add,
+    jagged_dense_elementwise_add_jagged_output,
+    jagged_dense_elementwise_mul,
+)
 from .cumsum import (
     asynchronous_batched_complete_cumsum,
     asynchronous_complete_cumsum,
@@ -27,6 +32,9 @@ __all__ = [
     "dense_to_jagged",
     "jagged_1d_to_dense",
     "jagged_2d_to_dense",
+    "jagged_dense_elementwise_add",
+    "jagged_dense_elementwise_add_jagged_output",
+    "jagged_dense_elementwise_mul",
     "jagged_index_select",
     "jagged_index_select_2d_forward_v2",
     "jagged_to_padded_dense",

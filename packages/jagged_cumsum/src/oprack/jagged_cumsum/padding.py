@@ -52,8 +52,9 @@ def dense_to_jagged(
 ) -> tuple[Tensor, list[Tensor]]:
     """The inverse of padding: return the values, and `x_offsets` itself.
 
-    `dense` is [B, *max_lengths, ...]. Rows that it has no room for are zero. `total_L` is the last
-    entry of the last offsets; without it, the call waits for the GPU.
+    `dense` is [B, *max_lengths, ...]. Rows that it has no room for are zero. `total_L` is the
+    number of rows. It may exceed the last entry of the last offsets, and the rest are then zero.
+    Without it, the call waits for the GPU.
     """
     return call(ops._dense_to_jagged.default, dense, x_offsets, total_L, True), list(x_offsets)
 
