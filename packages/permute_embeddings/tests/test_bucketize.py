@@ -8,7 +8,7 @@ from torch import tensor
 
 from oprack import permute_embeddings
 from oprack.permute_embeddings import block_bucketize_sparse_features, bucketize_sparse_features
-from oprack.testing import BadInput
+from oprack.testing import BadInput, assert_same_bits
 from oprack.testing.jagged import (
     SparseOp,
     draw_index_dtype,
@@ -299,3 +299,16 @@ def test_padding_stays_padding(device, dtype):
     lengths, ids, sizes = (tensor(x, dtype=dtype, device=device) for x in ([3], [7, -1, 2], [5]))
     new_ids = block_bucketize_sparse_features(lengths, ids, False, False, sizes, 2)[1]
     assert new_ids.tolist() == [2, 2, -1]
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+def test_the_inference_op_also_gives_each_ids_rank(device, sequence):
+    lengths, ids = tensor([3, 0, 2], device=device), tensor([9, 0, 4, 13, 8], device=device).int()
+    arguments = lengths, ids, True, sequence, tensor([4], device=device), 3, ids.float()
+    op = torch.ops.oprack.block_bucketize_sparse_features_inference
+    compiled = torch.compile(op.default, fullgraph=True, backend="aot_eager")
+    for call in (op, compiled):
+        *usual, ranks = call(*arguments, return_bucket_mapping=True)
+        assert_same_bits(usual, torch.ops.oprack.block_bucketize_sparse_features(*arguments))
+        assert_same_bits(ranks, tensor([2, 0, 1, 1, 2]).int())
+    assert op(*arguments)[5] is None

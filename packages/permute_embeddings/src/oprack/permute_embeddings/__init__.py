@@ -2,7 +2,12 @@
 
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
-from .bucketize import block_bucketize_sparse_features, bucketize_sparse_features
+from .ads import reorder_batched_ad_indices, reorder_batched_ad_lengths
+from .bucketize import (
+    block_bucketize_sparse_features,
+    block_bucketize_sparse_features_inference,
+    bucketize_sparse_features,
+)
 from .index_select import batch_index_select_dim0, group_index_select_dim0
 from .permute import permute_multi_embedding, permute_multi_embedding_function
 from .pooled import (
@@ -24,6 +29,7 @@ __all__ = [
     "Regroup",
     "batch_index_select_dim0",
     "block_bucketize_sparse_features",
+    "block_bucketize_sparse_features_inference",
     "bucketize_sparse_features",
     "build_info",
     "check_errors",
@@ -41,5 +47,7 @@ __all__ = [
     "permute_pooled_embs_auto_grad_split",
     "permute_pooled_embs_split",
     "regroup_keyed_tensor",
+    "reorder_batched_ad_indices",
+    "reorder_batched_ad_lengths",
     "self_test",
 ]

@@ -7,9 +7,10 @@ gradient. The new lengths keep the dtype of `lengths`; ids and positions have th
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ._runtime import by_position, call, fake, gradient, ops
+from ._runtime import by_position, call, define_op, fake, gradient, ops
 
 Buckets = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 BlockBuckets = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -73,6 +74,51 @@ def block_bucketize_sparse_features(
         total_num_blocks,
         keep_orig_idx_per_feature,
     )
+
+
+def block_bucketize_sparse_features_inference(
+    lengths: Tensor,
+    indices: Tensor,
+    bucketize_pos: bool,
+    sequence: bool,
+    block_sizes: Tensor,
+    my_size: int,
+    weights: Tensor | None = None,
+    batch_size_per_feature: Tensor | None = None,
+    max_B: int = -1,
+    block_bucketize_pos: Sequence[Tensor] | None = None,
+    return_bucket_mapping: bool = False,
+    keep_orig_idx: bool = False,
+    total_num_blocks: Tensor | None = None,
+    keep_orig_idx_per_feature: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """`block_bucketize_sparse_features`, with a sixth result: the rank of each of `indices`.
+
+    That is None unless `return_bucket_mapping` is set.
+    """
+    options = weights, batch_size_per_feature, max_B, block_bucketize_pos, keep_orig_idx
+    new_lengths, new_indices, new_weights, positions, places = block_bucketize_sparse_features(
+        *(lengths, indices, bucketize_pos, sequence or return_bucket_mapping, block_sizes, my_size),
+        *options,
+        total_num_blocks,
+        keep_orig_idx_per_feature,
+    )
+    ranks = None
+    if return_bucket_mapping and places is not None:
+        ends = new_lengths.view(my_size, lengths.numel()).sum(1).cumsum(0)
+        ranks = torch.searchsorted(ends, places, right=True).to(indices.dtype)
+    return new_lengths, new_indices, new_weights, positions, places if sequence else None, ranks
+
+
+define_op(
+    "block_bucketize_sparse_features_inference(Tensor lengths, Tensor indices, bool bucketize_pos, "
+    "bool sequence, Tensor block_sizes, SymInt my_size, Tensor? weights=None, "
+    "Tensor? batch_size_per_feature=None, SymInt max_B=-1, Tensor[]? block_bucketize_pos=None, "
+    "bool return_bucket_mapping=False, bool keep_orig_idx=False, Tensor? total_num_blocks=None, "
+    "Tensor? keep_orig_idx_per_feature=None) -> "
+    "(Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    block_bucketize_sparse_features_inference,
+)
 
 
 def bucketize_sparse_features(
