@@ -1,0 +1,1 @@
+../../../../../common/options/features.py
