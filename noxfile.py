@@ -64,7 +64,7 @@ def split_features(session: nox.Session) -> tuple[list[str], list[str]]:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Run all five wheels on generated data, checked against plain PyTorch."""
+    """Run all the wheels on generated data, checked against plain PyTorch."""
     install_oprack(session, FEATURES)
     session.run("python", "docs/examples/demo.py")
 
@@ -82,12 +82,13 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def oracle(session: nox.Session) -> None:
     """Compare ops, and TorchRec's checkpoints, with fbgemm-gpu-cpu. Arguments go to pytest."""
-    compared = ["jagged_cumsum", "permute_embeddings"]
+    compared = ["jagged_cumsum", "permute_embeddings", "rowwise_quantize", "tbe_inference"]
     install_oprack(
         session, [*compared, "tbe_training", "fbgemm_compat"], "test", "torchrec-needs", "torchrec"
     )
     session.install("--quiet", "--no-deps", *nox.project.dependency_groups(PROJECT, "oracle"))
-    folders = [*(f"packages/{name}/tests" for name in compared), "ci/tests/test_torchrec.py"]
+    folders = [f"packages/{name}/tests" for name in compared]
+    folders += ["ci/tests/test_torchrec.py", "ci/tests/test_serving.py"]
     pytest(session, *folders, "--fbgemm", "-m", "fbgemm and not gpu", *session.posargs)
 
 
@@ -187,7 +188,7 @@ def lint(session: nox.Session) -> None:
     fix = "--fix" in session.posargs
     session.run("ruff", "check", *["--fix"] * fix)
     session.run("ruff", "format", *["--check"] * (not fix))
-    tops = ["common/native", "common/sparse", "ci", "docs/examples"]
+    tops = ["common/native", "common/sparse", "common/lookup", "ci", "docs/examples"]
     tops += [f"packages/{feature}/csrc" for feature in FEATURES]
     native = [
         os.path.join(folder, name)

@@ -1,6 +1,7 @@
 """Write the reference at the end of each wheel's page, docs/<feature>.md, from its docstrings."""
 
 import ast
+import dataclasses
 import enum
 import inspect
 import re
@@ -21,7 +22,9 @@ def _signature(name: str, function: Any) -> str:
     """From the source, since `inspect` spells annotations differently in each Python."""
     node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     assert isinstance(node, ast.FunctionDef)
-    parameters = re.sub(r"^(self|cls)(: [^,]+)?(, )?", "", ast.unparse(node.args))
+    parameters = ast.unparse(node.args)
+    if "." in function.__qualname__:
+        parameters = re.sub(r"^(self|cls)(: [^,]+)?(, )?", "", parameters)
     returns = ast.unparse(node.returns) if node.returns and node.name != "__init__" else ""
     ending = f" -> {returns}" if returns else ""
     text = f"{name}({parameters}){ending}"
@@ -44,7 +47,7 @@ def _entry(name: str, thing: Any) -> list[str]:
         return [_signature(name, thing), _prose(thing)]
     if issubclass(thing, enum.Enum):
         return [textwrap.fill(", ".join(f"`{each.name}`" for each in thing), 100)]
-    constructor = vars(thing).get("__init__")
+    constructor = None if dataclasses.is_dataclass(thing) else vars(thing).get("__init__")
     parts = [_signature(name, constructor)] if constructor else []
     parts.append(_prose(thing))
     for key, member in members(thing):

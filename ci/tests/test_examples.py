@@ -20,7 +20,7 @@ def run_example(name, *arguments):
 
 def test_demo():
     done = run_example("demo.py")
-    assert "All five wheels agree" in done.stdout, done.stderr
+    assert "All the wheels agree" in done.stdout, done.stderr
 
 
 def test_moe_layer():
@@ -42,6 +42,10 @@ def test_recommender_learns_as_its_twin_does(device, source, tmp_path):
     ours, twin = map(float, re.findall(r"AUC (\S+),", done.stdout))
     assert ours >= 0.75
     assert abs(ours - twin) <= 0.002
+    served = re.findall(r"(\w+) tables: +(\d+) kB, held-out AUC (\S+)", done.stdout)
+    sizes, scores = ({row[0]: float(row[i]) for row in served} for i in (1, 2))
+    assert scores["FP32"] == ours and abs(scores["INT8"] - ours) <= 0.001
+    assert sizes["INT2"] <= sizes["INT4"] < sizes["INT8"] < sizes["FP32"] / 2
 
 
 def test_recommender_refuses_too_few_ratings_in_one_line(tmp_path):

@@ -1,4 +1,4 @@
-"""One model that uses all five wheels, through each of torch's compilers."""
+"""One model that uses five wheels, through each of torch's compilers."""
 
 import copy
 from pathlib import Path

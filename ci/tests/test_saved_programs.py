@@ -10,11 +10,28 @@ import pytest
 import torch
 from torch import nn
 
-from oprack import cutlass_quantize, jagged_cumsum, moe_gather, permute_embeddings, tbe_training
+from oprack import (
+    cutlass_quantize,
+    jagged_cumsum,
+    moe_gather,
+    permute_embeddings,
+    rowwise_quantize,
+    tbe_inference,
+    tbe_training,
+)
 from oprack.testing import assert_same_bits
 
 # These serve only a backward or a constructor, or the programs of older samples.
-NEVER_EXPORTED = ("_backward", "_gradient", "_tbe_update", "_tbe_pinned_empty", "_tbe_lookup")
+NEVER_EXPORTED = (
+    "_backward",
+    "_gradient",
+    "_tbe_update",
+    "_tbe_lookup",
+    "_pinned_empty",
+    "_int_nbit_quantize",
+)
+# TorchScript files hold this one; see the saved samples of tbe_inference.
+NEVER_EXPORTED += ("_int_nbit_forward",)
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 exported them")
 
@@ -60,8 +77,26 @@ class Layer(nn.Module):
         return self.layer(x)
 
 
+class Serving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        kind = tbe_inference.IntNBitTableBatchedEmbeddingBagsCodegen
+        self.tables = kind.from_trained(EveryInternalOp().tables, tbe_inference.SparseType.INT4)
+
+    def forward(self, x, ids, offsets):
+        return [
+            self.tables(ids, offsets),
+            rowwise_quantize.QuantizedCommCodec(rowwise_quantize.SparseType.FP8).encode(x.tanh()),
+            rowwise_quantize.mx4_to_fp32(rowwise_quantize.fp32_to_mx4(x)),
+            jagged_cumsum.jagged_dense_elementwise_mul(x, [offsets], x.view(2, 2, 16))[0],
+            jagged_cumsum.jagged_dense_elementwise_add_jagged_output(
+                x, [offsets], x.view(2, 2, 16)
+            )[0],
+        ]
+
+
 # By the end of a sample's name.
-MODULES = {"internal-ops": EveryInternalOp, "fp8-layer": Layer}
+MODULES = {"internal-ops": EveryInternalOp, "fp8-layer": Layer, "serving": Serving}
 SAVED = Path(__file__).with_name("saved")
 SAMPLES = sorted(path for ending in MODULES for path in SAVED.glob(f"*-{ending}.pt2"))
 

@@ -1,5 +1,7 @@
 """Unmodified TorchRec on oprack. It runs in other processes, so that this one may hold FBGEMM."""
 
+import dataclasses
+import functools
 import re
 import tempfile
 from pathlib import Path
@@ -7,7 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 from clients import python
-from torchrec_cases import CASES, CHECKPOINTED, STEPS, train_twin
+from torchrec_cases import (
+    CASES,
+    CHECKPOINTED,
+    COMM_ERRORS,
+    COMMS,
+    STEPS,
+    TABLES,
+    initial_state,
+    train_twin,
+)
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "docs" / "examples"
@@ -23,11 +34,12 @@ def torchrun(device, *arguments, ranks=None, **options):
     return python("-m", "torch.distributed.run", count, *loopback, *arguments, **options)
 
 
-def work(device, *job, on_oprack=True):
+def work(device, *job, on_oprack=True, ranks=None):
     with tempfile.NamedTemporaryFile() as file:
-        torchrun(device, HERE / "torchrec_worker.py", device, file.name, *job, on_oprack=on_oprack)
+        worker = HERE / "torchrec_worker.py"
+        torchrun(device, worker, device, file.name, *job, on_oprack=on_oprack, ranks=ranks)
         results = torch.load(file.name)
-    assert results["on oprack"] == [on_oprack] * ranks_on(device)
+    assert results["on oprack"] == [on_oprack] * (ranks or ranks_on(device))
     return results
 
 
@@ -51,6 +63,20 @@ def test_the_default_planner_both_replicates_and_shards(trained):
 
 def test_sum_and_mean_tables_share_their_variable_batch_output(trained):
     assert trained["shared variable-batch output"]["shared_output_calls"] == 2 * STEPS
+
+
+def test_quantized_comms_train_within_their_formats_errors(device):
+    """Two ranks share the GPU if there is only one."""
+    results, start = work(device, "comms", ranks=2), initial_state(next(iter(COMMS.values())))
+
+    def update(state):
+        return torch.cat([(state[name] - start[name]).flatten() for name in TABLES])
+
+    twin = functools.cache(lambda case: update(train_twin(case, ranks=2)[1]))
+    for name, case in COMMS.items():
+        exact = twin(dataclasses.replace(case, comms=None))
+        error = (update(results[name]["state"]) - exact).norm() / exact.norm()
+        assert 2e-5 < error < max(COMM_ERRORS.get(kind, 0) for kind in case.comms), name
 
 
 @pytest.mark.fbgemm

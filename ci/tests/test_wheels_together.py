@@ -22,7 +22,7 @@ def test_listed_ops_are_the_registered_and_exported_ones():
         if name.startswith("oprack::") and not name.startswith("oprack::_")
     }
     listed = {op: plugin.feature for plugin in core.list_plugins() for op in plugin.ops}
-    classes = {f"{kind}TableBatchedEmbeddingBagsCodegen" for kind in ("Split", "Dense")}
+    classes = {f"{kind}TableBatchedEmbeddingBagsCodegen" for kind in ("Split", "Dense", "IntNBit")}
     assert set(listed) == registered | classes | {"Regroup"}
     for op, feature in listed.items():
         assert op in modules[feature].__all__

@@ -1,12 +1,12 @@
 """Small training runs for TorchRec, with their data and their unsharded twin in plain PyTorch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-STEPS, RATE, EPS, WIDTH = 6, 0.05, 1e-3, 16
+STEPS, RATE, EPS = 6, 0.05, 1e-3
 
 
 class Table(NamedTuple):
@@ -27,11 +27,12 @@ TABLE_OF = {feature: name for name, table in TABLES.items() for feature in table
 KEYS = sorted(TABLE_OF)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Case:
     sharding: str | None  # None leaves it to the default planner.
     optimizer: str = "sgd"
     batch_sizes: tuple[int, int] = (8, 8)  # By rank.
+    width: int = 16
     pipelined: bool = False
     variable_batch: bool = False
     weighted: bool = False
@@ -39,6 +40,7 @@ class Case:
     index_dtype: torch.dtype = torch.int64
     all_mean: bool = False
     compute_kernel: str | None = None  # Where there is a GPU.
+    comms: tuple[str, str] | None = None  # The CommTypes of the forward and the backward.
 
     def pooling_of(self, table):
         return "mean" if self.all_mean else TABLES[table].pooling
@@ -62,6 +64,21 @@ CASES = {
     "sequences": Case("row_wise", "adam", pooled=False),
     "sequences, replicated": Case("data_parallel", pooled=False),
 }
+# By CommType: the most that it may change the tables' total update, in the 2-norm.
+COMM_ERRORS = {"fp16": 0.002, "bf16": 0.02, "int8": 0.02, "fp8": 0.15, "mx4": 0.4}
+_SHARDINGS = {
+    "table-wise": Case("table_wise"),
+    "row-wise": Case("row_wise"),
+    "column-wise": Case("column_wise"),
+    "variable batch": Case("table_wise", variable_batch=True),
+    "sequences": Case("row_wise", pooled=False),
+}
+COMMS = {
+    f"{name}, {' and '.join(comms)}": replace(case, comms=comms, width=32)
+    for name, case in _SHARDINGS.items()
+    for kind in COMM_ERRORS
+    for comms in [(kind, "fp32"), ("fp32", kind)]
+}
 # FBGEMM can run these on the CPU too.
 CHECKPOINTED = {
     sharding: Case(sharding, "rowwise_adagrad")
@@ -76,10 +93,10 @@ class Feature(NamedTuple):
     bag_of_sample: torch.Tensor
 
 
-def initial_state(seed=0):
+def initial_state(case, seed=0):
     random = torch.Generator().manual_seed(seed)
-    shapes = {name: (table.rows, WIDTH) for name, table in TABLES.items()}
-    shapes["head"] = (len(KEYS) * WIDTH,)
+    shapes = {name: (table.rows, case.width) for name, table in TABLES.items()}
+    shapes["head"] = (len(KEYS) * case.width,)
     return {name: 0.3 * torch.randn(shape, generator=random) for name, shape in shapes.items()}
 
 
@@ -127,7 +144,7 @@ def _step(optimizer, table, moments, rows, count):
 
 def train_twin(case, ranks):
     """Return each step's loss by rank, and the final state. The ranks' gradients are averaged."""
-    state = {name: values.requires_grad_() for name, values in initial_state().items()}
+    state = {name: values.requires_grad_() for name, values in initial_state(case).items()}
     moments = {name: torch.zeros(2, *state[name].shape) for name in TABLES}
     losses = torch.zeros(STEPS, ranks)
     for step in range(STEPS):

@@ -1,6 +1,6 @@
 """One rank of the runs in torchrec_cases.py. It imports nothing of oprack's.
 
-torchrun ... torchrec_worker.py <device> <results file> train
+torchrun ... torchrec_worker.py <device> <results file> train | comms
 torchrun ... torchrec_worker.py <device> <results file> checkpoints <folder to save> [<to resume>]
 """
 
@@ -20,6 +20,11 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fbgemm_qcomm_codec import (
+    CommType,
+    QCommsConfig,
+    get_qcomm_codecs_registry,
+)
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
@@ -28,12 +33,12 @@ from torchrec.streamable import Pipelineable
 from torchrec_cases import (
     CASES,
     CHECKPOINTED,
+    COMMS,
     EPS,
     KEYS,
     RATE,
     STEPS,
     TABLES,
-    WIDTH,
     batch_of,
     initial_state,
     loss_of,
@@ -77,7 +82,7 @@ class Model(torch.nn.Module):
         super().__init__()
         kind = torchrec.EmbeddingBagConfig if case.pooled else torchrec.EmbeddingConfig
         configs = [
-            kind(name=name, num_embeddings=rows, embedding_dim=WIDTH, feature_names=features)
+            kind(name=name, num_embeddings=rows, embedding_dim=case.width, feature_names=features)
             for name, (rows, features, _) in TABLES.items()
         ]
         self.pooled, meta = case.pooled, torch.device("meta")
@@ -87,7 +92,7 @@ class Model(torch.nn.Module):
             self.tables = torchrec.EmbeddingBagCollection(configs, case.weighted, meta)
         else:
             self.tables = torchrec.EmbeddingCollection(configs, meta)
-        self.head = torch.nn.Parameter(torch.zeros(len(KEYS) * WIDTH, device=DEVICE))
+        self.head = torch.nn.Parameter(torch.zeros(len(KEYS) * case.width, device=DEVICE))
 
     def forward(self, batch):
         found = self.tables(batch.features)
@@ -127,7 +132,11 @@ def build(case, seed=0):
             "column_wise": lambda i: sharding_plan.column_wise([i % ranks, (i + 1) % ranks]),
             "data_parallel": lambda i: sharding_plan.data_parallel(),
         }
-        sharder = sharder(fused_params=types)
+        codecs = None
+        if case.comms:
+            config = QCommsConfig(*map(CommType, case.comms), fp8_quantize_dim=32)
+            codecs = get_qcomm_codecs_registry(config)
+        sharder = sharder(fused_params=types, qcomm_codecs_registry=codecs)
         plan = sharding_plan.construct_module_sharding_plan(
             model.tables,
             {name: placements[case.sharding](i) for i, name in enumerate(TABLES)},
@@ -136,7 +145,7 @@ def build(case, seed=0):
         )
         placed = {"plan": ShardingPlan({"tables": plan}), "sharders": [sharder]}
     model = DistributedModelParallel(model, device=DEVICE, **placed)
-    state = initial_state(seed)
+    state = initial_state(case, seed)
     for name, place, values in local_parts(model):
         values.detach().copy_(state[name][place])
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
@@ -178,7 +187,9 @@ def run(case):
             if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
                 module.register_forward_pre_hook(note_buffer, with_kwargs=True)
     losses = train(case, model, optimizer, range(STEPS))
-    state = {name: torch.full_like(values, torch.nan) for name, values in initial_state().items()}
+    state = {
+        name: torch.full_like(values, torch.nan) for name, values in initial_state(case).items()
+    }
     mine = [(name, place, values.detach().cpu()) for name, place, values in local_parts(model)]
     for parts in from_all_ranks(mine):
         for name, place, values in parts:
@@ -212,12 +223,15 @@ def save_and_resume(name, save_in, resume_from=None):
 if __name__ == "__main__":
     device, output, job, *folders = sys.argv[1:]
     DEVICE = torch.device("cpu")
+    shares_a_gpu = device == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count()
+    if shares_a_gpu:  # Each rank then plays a host of its own.
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     if device == "cuda":
         DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(DEVICE)
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    if job == "train":
-        results = {name: run(case) for name, case in CASES.items()}
+    dist.init_process_group("nccl" if device == "cuda" and not shares_a_gpu else "gloo")
+    if job in ("train", "comms"):
+        results = {name: run(case) for name, case in (CASES if job == "train" else COMMS).items()}
     else:
         results = {name: save_and_resume(name, *folders) for name in CHECKPOINTED}
     results["on oprack"] = from_all_ranks("oprack" in fbgemm_gpu.__version__)

@@ -1,4 +1,4 @@
-"""Run all five wheels on generated data, on the GPU if there is one, against plain PyTorch."""
+"""Run all the wheels on generated data, on the GPU if there is one, against plain PyTorch."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,11 @@ from oprack.cutlass_quantize import f8f8bf16_rowwise, quantize_fp8_per_row
 from oprack.jagged_cumsum import asynchronous_complete_cumsum
 from oprack.moe_gather import gather_scale_dense_tokens
 from oprack.permute_embeddings import regroup_keyed_tensor
+from oprack.rowwise_quantize import (
+    FloatToFused8BitRowwiseQuantized,
+    Fused8BitRowwiseQuantizedToFloat,
+)
+from oprack.tbe_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
 
 def check(what: str, ours: Tensor, plain: Tensor, tolerance: float = 1e-6) -> None:
@@ -50,6 +55,17 @@ def recommender_step(device: str) -> None:
     torch.autograd.backward(tower, grad)
     check("tbe_training: the table after the fused SGD step", table, twin - rate * twin_grad)
 
+    received = Fused8BitRowwiseQuantizedToFloat(FloatToFused8BitRowwiseQuantized(tower))
+    check("rowwise_quantize: embeddings sent in 8 bits", received, plain_tower, 2**-7)
+    served = IntNBitTableBatchedEmbeddingBagsCodegen.from_trained(tables)
+    plain = functional.embedding_bag(ids, table, offsets[:-1], mode="sum").chunk(2)
+    check(
+        "tbe_inference: the table served in 8 bits",
+        served(ids, offsets),
+        torch.cat(plain, 1),
+        2**-7,
+    )
+
 
 def expert_layer(device: str) -> None:
     count, width, top_k = 128, 512, 2
@@ -78,7 +94,7 @@ def main() -> None:
     torch.manual_seed(0)
     recommender_step(device)
     expert_layer(device)
-    print("All five wheels agree with plain PyTorch.")
+    print("All the wheels agree with plain PyTorch.")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,16 @@
 
 The model predicts "rated 4 or 5" from the user, the item, and the user's jagged history: the items
 that they liked and disliked before, in the training set. A random fifth of the ratings is held out.
+Last, the trained tables are quantized, saved, reloaded and scored.
 """
 
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +21,8 @@ from torch import Tensor, nn
 
 from oprack.jagged_cumsum import asynchronous_complete_cumsum
 from oprack.permute_embeddings import kt_regroup_arguments, permute_multi_embedding
+from oprack.tbe_inference import IntNBitTableBatchedEmbeddingBagsCodegen, SparseType
+from oprack.tbe_inference import PoolingMode as ServedPooling
 from oprack.tbe_training import (
     ComputeDevice,
     EmbeddingLocation,
@@ -100,9 +105,10 @@ class OprackTowers(nn.Module):
         for table, values in zip(self.tables.split_embedding_weights(), initial, strict=True):
             table.copy_(values)
         self.plan = kt_regroup_arguments(initial[0], [FEATURES], [[WIDTH] * len(FEATURES)], TOWERS)
+        self.look_up: Callable[[Tensor, Tensor], Tensor] = self.tables.__call__
 
     def forward(self, batch: Batch) -> list[Tensor]:
-        pooled = self.tables(batch.ids, asynchronous_complete_cumsum(batch.lengths))
+        pooled = self.look_up(batch.ids, asynchronous_complete_cumsum(batch.lengths))
         return permute_multi_embedding([pooled], *self.plan)
 
 
@@ -176,6 +182,31 @@ class Trainer:
         return auc(scores, torch.cat([batch.labels for batch in batches]))
 
 
+def score_quantized(towers: OprackTowers, trainer: Trainer, test: list[Batch]) -> None:
+    """Serve the same model from tables of each type, which have been through a file."""
+    for row_type in (
+        SparseType.FP32,
+        SparseType.FP16,
+        SparseType.INT8,
+        SparseType.INT4,
+        SparseType.INT2,
+    ):
+        quantized = IntNBitTableBatchedEmbeddingBagsCodegen.from_trained(towers.tables, row_type)
+        reloaded = IntNBitTableBatchedEmbeddingBagsCodegen(
+            quantized.embedding_specs,
+            TABLE_OF_FEATURE,
+            pooling_mode=ServedPooling.MEAN,
+            output_dtype=SparseType.FP32,
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            torch.save(quantized.state_dict(), file := Path(folder, "tables.pt"))
+            reloaded.load_state_dict(torch.load(file))
+            size = file.stat().st_size
+        towers.look_up = reloaded.__call__
+        score = trainer.evaluate(test)
+        print(f"{row_type.name} tables: {size / 1000:6.0f} kB, held-out AUC {score:.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings", nargs="?", type=Path, help="a MovieLens ratings file")
@@ -202,8 +233,9 @@ def main() -> None:
     card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     print(f"{len(ratings)} ratings by {rows[0]} users of {rows[1]} items, on {card}")
     initial = [(torch.randn(count, WIDTH) * 0.02).to(device) for count in rows]
+    towers = OprackTowers(initial)
     trainers = {
-        "oprack": Trainer(OprackTowers(initial), device),
+        "oprack": Trainer(towers, device),
         "PyTorch": Trainer(TorchTowers(initial), device),
     }
     for batch in training * options.epochs:
@@ -215,6 +247,7 @@ def main() -> None:
         print(f"{name:8} held-out AUC {score:.4f}, {step:.2f} ms a step")
     if not abs(aucs[0] - aucs[1]) <= 0.002:
         sys.exit("error: the two AUCs differ by more than 0.002")
+    score_quantized(towers, trainers["oprack"], test)
 
 
 if __name__ == "__main__":

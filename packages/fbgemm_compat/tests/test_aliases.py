@@ -96,7 +96,7 @@ def test_the_dispatchers_name_changes_arguments_in_place():
 @pytest.mark.parametrize(
     ("name", "feature"),
     [
-        ("merge_pooled_embeddings", "quantized inference"),
+        ("FloatToPaddedFP8RowwiseQuantized", "padded FP8 rows"),
         ("lxu_cache_lookup", "UVM cache"),
         ("block_bucketize_sparse_features_2d_weights", "SSD"),
         ("zero_collision_hash", "zero-collision hashing"),

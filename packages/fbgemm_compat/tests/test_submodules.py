@@ -2,11 +2,12 @@
 
 import importlib
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 
-from oprack import tbe_training
+from oprack import tbe_inference, tbe_training
 from oprack.fbgemm_compat._submodules import MODULES
 
 pytestmark = pytest.mark.usefixtures("fbgemm_gpu")
@@ -33,11 +34,64 @@ def test_submodules_are_attributes_also_after_a_reload(fbgemm_gpu, monkeypatch):
     assert config.WeightDecayMode is tbe_training.WeightDecayMode
 
 
-def test_unknown_names_fail_as_usual():
+def test_probes_find_no_unknown_name():
     assert importlib.util.find_spec("fbgemm_gpu.sll") is None
     assert importlib.util.find_spec("fbgemm_gpu.tbe.ss") is None
-    with pytest.raises(ImportError, match="cannot import name 'nothing'"):
-        exec("from fbgemm_gpu.sparse_ops import nothing")
+    assert not hasattr(importlib.import_module("fbgemm_gpu.sparse_ops"), "nothing")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from fbgemm_gpu.sparse_ops import nothing",
+        "from fbgemm_gpu import nothing",
+        "import fbgemm_gpu.tbe.nothing",
+        "from fbgemm_gpu.nothing.deeper import name",
+        "__import__('importlib').import_module('fbgemm_gpu.nothing')",
+    ],
+)
+def test_importing_an_unknown_name_names_oprack(statement):
+    with pytest.raises(ImportError, match=r"cannot import fbgemm_gpu\S*nothing: oprack stands in"):
+        exec(statement)
+
+
+def test_a_patched_split_helper_reaches_the_tables():
+    module, prefixes = (
+        importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training"),
+        [],
+    )
+    usual, bags = module.apply_split_helper, [torch.nn.EmbeddingBag(3, 4, mode="sum")]
+
+    def patched(*arguments, **keywords):
+        prefixes.append((arguments[6], len(arguments), len(keywords)))
+        usual(*arguments, **keywords)
+
+    with mock.patch.object(module, "apply_split_helper", patched):
+        module.SplitTableBatchedEmbeddingBagsCodegen.from_embeddings(
+            bags, optimizer=module.OptimType.EXACT_ADAGRAD
+        )
+    module.SplitTableBatchedEmbeddingBagsCodegen.from_embeddings(bags)
+    assert prefixes == [("weights", 12, 3), ("momentum1", 12, 3)]
+
+
+def test_the_wheels_enums_are_equal():
+    for name in ("SparseType", "PoolingMode"):
+        first, second = (list(getattr(wheel, name)) for wheel in (tbe_training, tbe_inference))
+        assert first == second and set(first) == set(second)
+
+
+def test_offsets_from_dense_ids():
+    convert = find("split_embedding_utils", "get_table_batched_offsets_from_dense")
+    ids, offsets = convert(torch.arange(12).view(2, 2, 3), use_cpu=True)
+    assert (ids.tolist(), offsets.tolist()) == (list(range(12)), [0, 3, 6, 9, 12])
+
+
+def test_settings_of_key_value_tables_can_be_built():
+    policy = find("tbe.ssd", "EnrichmentPolicy")(provider_name="a")
+    assert find("tbe.ssd.ssd_config", "KVZCHTBEConfig")(enrichment_policy=policy)[-1][:2] == (
+        0,
+        "a",
+    )
 
 
 def test_enums_that_fbgemm_pickled():
@@ -55,12 +109,7 @@ def test_enums_that_fbgemm_pickled():
     [
         ("tbe.ssd", "SSDTableBatchedEmbeddingBags", "SSD"),
         ("tbe.ssd", "KVZCHParams", "SSD or key-value tables"),
-        ("quantize_comm", "QuantizedCommCodec", "quantized comms"),
-        (
-            "split_table_batched_embeddings_ops_inference",
-            "IntNBitTableBatchedEmbeddingBagsCodegen",
-            "quantized inference",
-        ),
+        ("tbe.monitoring", "TBEStatsReporterConfig", "TBE statistics"),
     ],
 )
 def test_missing_classes_can_be_subclassed_but_not_used(module, name, feature):

@@ -106,31 +106,34 @@ def test_absent_and_broken_wheels_are_named():
         import sys, torch
         from importlib import metadata
 
-        kept = [e for e in metadata.entry_points(group="oprack.ops") if e.name != "tbe_training"]
-        kept = [e for e in kept if e.name != "moe_gather"]
+        absent = "tbe_training", "tbe_inference", "moe_gather"
+        kept = [e for e in metadata.entry_points(group="oprack.ops") if e.name not in absent]
         metadata.entry_points = lambda group: kept
         sys.modules["oprack.permute_embeddings._runtime"] = None
 
         import fbgemm_gpu.experimental.gen_ai
         from fbgemm_gpu.split_table_batched_embeddings_ops_common import CacheAlgorithm
+        from fbgemm_gpu.split_table_batched_embeddings_ops_inference import *
 
         print(torch.ops.fbgemm.asynchronous_complete_cumsum(torch.tensor([2])))
         for use in [
             "torch.ops.fbgemm.index_shuffling(torch.ones(1, 2))",
-            "from fbgemm_gpu.split_embedding_configs import SparseType",
+            "from fbgemm_gpu.split_table_batched_embeddings_ops_common import SplitState",
+            "IntNBitTableBatchedEmbeddingBagsCodegen([('a', 1, 4, SparseType.INT8, 3)])",
             "torch.ops.fbgemm.kt_regroup_arguments(torch.ones(1), [], [], [])",
             "torch.ops.fbgemm.invert_permute(torch.tensor([0]))",
         ]:
             try:
                 exec(use)
-            except (AttributeError, ImportError) as error:
+            except (AttributeError, ImportError, NotImplementedError) as error:
                 print(error)
     """
     done = python("-c", textwrap.dedent(program), switch="1")
-    works, op, name, *broken = done.stdout.splitlines()
+    works, op, name, used, *broken = done.stdout.splitlines()
     assert works == "tensor([0, 2])"
     assert "oprack-moe-gather, which is not installed" in op
     assert "oprack-tbe-training, which is not installed" in name
+    assert "oprack-tbe-inference, which is not installed" in used
     assert ["oprack-permute-embeddings failed to load" in line for line in broken] == [True] * 2
 
 

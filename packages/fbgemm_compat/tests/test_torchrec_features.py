@@ -68,17 +68,6 @@ def test_converting_the_precision_of_tables(torchrec, location):
     assert tables(ids[1:], ids).tolist() == [[torch.tensor(1 / 3).half().item()] * 4]
 
 
-def test_quantized_comms_and_inference_are_refused_by_name(torchrec):
-    from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs
-    from torchrec.inference.modules import quantize_inference_model
-
-    with pytest.raises(NotImplementedError, match="has no quantized comms"):
-        get_qcomm_codecs(QCommsConfig(CommType.FP16, CommType.BF16))
-    model = torch.nn.Sequential(torchrec.EmbeddingBagCollection(configs(torchrec)))
-    with pytest.raises(NotImplementedError, match="has no quantized inference"):
-        quantize_inference_model(model)
-
-
 def test_managed_collision_maps_large_ids_and_trains(torchrec, tmp_path):
     from torchrec.distributed import DistributedModelParallel, sharding_plan
     from torchrec.distributed.types import ShardingPlan

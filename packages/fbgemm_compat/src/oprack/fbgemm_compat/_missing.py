@@ -2,16 +2,10 @@
 
 from typing import Any, NoReturn
 
-_SSD, _INFERENCE = "SSD or key-value tables", "quantized inference"
+_SSD = "SSD or key-value tables"
 
 OPS = {
-    _INFERENCE: [
-        "FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf",
-        "all_to_one_device",
-        "block_bucketize_sparse_features_inference",
-        "merge_pooled_embeddings",
-        "sum_reduce_to_one",
-    ],
+    "padded FP8 rows": ["FloatToPaddedFP8RowwiseQuantized", "PaddedFP8RowwiseQuantizedToFloat"],
     _SSD: ["block_bucketize_sparse_features_2d_weights"],
     "UVM cache": [
         "lfu_cache_populate",
@@ -20,7 +14,7 @@ OPS = {
         "lxu_cache_flush",
         "lxu_cache_lookup",
     ],
-    "UVM tensors other than MANAGED tables": ["new_managed_tensor", "new_unified_tensor"],
+    "managed memory, only the pinned memory of new_unified_tensor": ["new_managed_tensor"],
     "zero-collision hashing": ["create_zch_buffer", "zero_collision_hash"],
     "in-training embedding pruning (ITEP)": [
         "init_address_lookup",
@@ -38,16 +32,13 @@ OPS = {
 
 # Classes and functions, which clients import whether they use them or not.
 NAMES = {
-    _INFERENCE: ["IntNBitTableBatchedEmbeddingBagsCodegen", "rounded_row_size_in_bytes"],
     _SSD: [
         "EvictionPolicy",
         "KVEmbeddingInference",
         "KVZCHParams",
-        "KVZCHTBEConfig",
         "PartiallyMaterializedTensor",
         "SSDTableBatchedEmbeddingBags",
     ],
-    "quantized comms": ["QuantizationContext", "QuantizedCommCodec"],
     "TBE statistics reporting": ["TBEStatsReporterConfig"],
     "counter-based or global weight decay": [
         "CounterBasedRegularizationDefinition",
@@ -66,15 +57,15 @@ def lacks(feature: str) -> str:
     )
 
 
-def _placeholder(name: str, feature: str) -> type:
+def placeholder(name: str, reason: str) -> type:
     """A class of its own, for clients to subclass and test for, that cannot be called."""
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(f"{name}: {lacks(feature)}")
+        raise NotImplementedError(f"{name}: {reason}")
 
-    return type(name, (), {"__new__": refuse, "__module__": __name__, "__doc__": lacks(feature)})
+    return type(name, (), {"__new__": refuse, "__module__": __name__, "__doc__": reason})
 
 
 globals().update(
-    {name: _placeholder(name, feature) for feature in NAMES for name in NAMES[feature]}
+    {name: placeholder(name, lacks(feature)) for feature in NAMES for name in NAMES[feature]}
 )

@@ -1,0 +1,1 @@
+../../../../../common/options/enums.py
