@@ -21,15 +21,9 @@ from oprack import (
 )
 from oprack.testing import assert_same_bits
 
-# These serve only a backward or a constructor, or the programs of older samples.
-NEVER_EXPORTED = (
-    "_backward",
-    "_gradient",
-    "_tbe_update",
-    "_tbe_lookup",
-    "_pinned_empty",
-    "_int_nbit_quantize",
-)
+# These serve only a backward, a constructor or the cache, or the programs of older samples.
+NEVER_EXPORTED = ("_backward", "_gradient", "_update", "_tbe_lookup", "_int_nbit_quantize")
+NEVER_EXPORTED += ("_pinned_empty", "_cache", "_cached_forward")
 # TorchScript files hold this one; see the saved samples of tbe_inference.
 NEVER_EXPORTED += ("_int_nbit_forward",)
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from clients import python
 from torchrec_cases import (
+    CACHED,
     CASES,
     CHECKPOINTED,
     COMM_ERRORS,
@@ -53,6 +54,7 @@ def test_sharded_training_equals_plain_pytorch(trained, name):
     losses, state = train_twin(CASES[name], ranks=len(trained["on oprack"]))
     torch.testing.assert_close(trained[name]["losses"], losses, rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(trained[name]["state"], state, rtol=1e-5, atol=1e-5)
+    assert (trained[name]["cached_rows"] > 0) == (CASES[name].compute_kernel == CACHED)
 
 
 def test_the_default_planner_both_replicates_and_shards(trained):

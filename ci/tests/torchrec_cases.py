@@ -39,13 +39,14 @@ class Case:
     pooled: bool = True
     index_dtype: torch.dtype = torch.int64
     all_mean: bool = False
-    compute_kernel: str | None = None  # Where there is a GPU.
+    compute_kernel: str | None = None
     comms: tuple[str, str] | None = None  # The CommTypes of the forward and the backward.
 
     def pooling_of(self, table):
         return "mean" if self.all_mean else TABLES[table].pooling
 
 
+CACHED = "fused_uvm_caching"
 CASES = {
     "default planner": Case(None),
     "pipeline": Case("table_wise", "rowwise_adagrad", pipelined=True),
@@ -58,6 +59,9 @@ CASES = {
     # TorchRec 1.6 cannot merge the variable batches of replicated SUM and MEAN tables.
     "variable batch, replicated": Case("data_parallel", variable_batch=True, all_mean=True),
     "tables in host memory": Case("table_wise", "adam", compute_kernel="fused_uvm"),
+    "cached tables": Case("table_wise", "adam", compute_kernel=CACHED),
+    "cached sequences": Case("table_wise", pooled=False, compute_kernel=CACHED),
+    "prefetching": Case("table_wise", "rowwise_adagrad", pipelined=True, compute_kernel=CACHED),
     "adam": Case("table_wise", "adam"),
     "adam, row-wise": Case("row_wise", "adam"),
     "adam, column-wise": Case("column_wise", "adam", weighted=True),
@@ -84,6 +88,7 @@ CHECKPOINTED = {
     sharding: Case(sharding, "rowwise_adagrad")
     for sharding in ("table_wise", "row_wise", "column_wise")
 }
+CHECKPOINTED["cached"] = Case("table_wise", "rowwise_adagrad", compute_kernel=CACHED)
 
 
 class Feature(NamedTuple):

@@ -1,12 +1,14 @@
-"""One rank of the runs in torchrec_cases.py. It imports nothing of oprack's.
+"""One rank of the runs in torchrec_cases.py.
 
 torchrun ... torchrec_worker.py <device> <results file> train | comms
 torchrun ... torchrec_worker.py <device> <results file> checkpoints <folder to save> [<to resume>]
 """
 
+import contextlib
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from unittest import mock
 
 import fbgemm_gpu
 import torch
@@ -25,12 +27,14 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
     QCommsConfig,
     get_qcomm_codecs_registry,
 )
+from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.streamable import Pipelineable
 from torchrec_cases import (
+    CACHED,
     CASES,
     CHECKPOINTED,
     COMMS,
@@ -116,6 +120,26 @@ def local_parts(model):
             yield name, place, shard.tensor
 
 
+@contextlib.contextmanager
+def caching_on_the_cpu():
+    """TorchRec asks for HOST tables there, whatever the plan says. This gives them the cache."""
+    from oprack.tbe_training import ComputeDevice, EmbeddingLocation, split_tables
+
+    caching, usual = (
+        EmbeddingLocation.MANAGED_CACHING,
+        SplitTableBatchedEmbeddingBagsCodegen.__init__,
+    )
+
+    def init(self, embedding_specs, **options):
+        usual(self, [(*spec[:2], caching, spec[3]) for spec in embedding_specs], **options)
+
+    with (
+        mock.patch.dict(split_tables._LOCATIONS, {ComputeDevice.CPU: [caching]}),
+        mock.patch.object(SplitTableBatchedEmbeddingBagsCodegen, "__init__", init),
+    ):
+        yield
+
+
 def build(case, seed=0):
     model, ranks = Model(case), dist.get_world_size()
     kind, options = OPTIMIZERS[case.optimizer]
@@ -124,7 +148,9 @@ def build(case, seed=0):
     if case.sharding:
         types = {f"embedding_table_{what}_type": case.index_dtype for what in ("index", "offset")}
         sharder = EmbeddingBagCollectionSharder if case.pooled else EmbeddingCollectionSharder
-        kernel = case.compute_kernel if DEVICE.type == "cuda" else None
+        kernel = case.compute_kernel
+        if kernel == CACHED:
+            types |= {"cache_load_factor": 0.0005, "prefetch_pipeline": case.pipelined}
         placements = {
             # Each rank gets a SUM and a MEAN table.
             "table_wise": lambda i: sharding_plan.table_wise(i % ranks, compute_kernel=kernel),
@@ -144,7 +170,9 @@ def build(case, seed=0):
             device_type=DEVICE.type,
         )
         placed = {"plan": ShardingPlan({"tables": plan}), "sharders": [sharder]}
-    model = DistributedModelParallel(model, device=DEVICE, **placed)
+    pretends = case.compute_kernel == CACHED and DEVICE.type == "cpu"
+    with caching_on_the_cpu() if pretends else contextlib.nullcontext():
+        model = DistributedModelParallel(model, device=DEVICE, **placed)
     state = initial_state(case, seed)
     for name, place, values in local_parts(model):
         values.detach().copy_(state[name][place])
@@ -163,8 +191,15 @@ def train(case, model, optimizer, steps):
     """Return the losses as [step, rank]."""
     batches, losses = (batch(case, step) for step in steps), []
     if case.pipelined:
-        pipeline = TrainPipelineSparseDist(model, optimizer, DEVICE)
-        losses = [pipeline.progress(batches) for _ in steps]
+        cached = case.compute_kernel == CACHED
+        kind = PrefetchTrainPipelineSparseDist if cached else TrainPipelineSparseDist
+        pipeline = kind(model, optimizer, DEVICE)
+        with contextlib.ExitStack() as stack:
+            if cached and DEVICE.type == "cpu":  # It prefetches only where it has streams.
+                pipeline._data_dist_stream = torch.cpu.Stream()
+                pipeline._data_dist_stream.device = DEVICE
+                stack.enter_context(mock.patch.object(torch.Tensor, "record_stream"))
+            losses = [pipeline.progress(batches) for _ in steps]
         assert pipeline._pipelined_modules
     for each in batches:
         optimizer.zero_grad()
@@ -182,11 +217,18 @@ def run(case):
     def note_buffer(module, arguments, keywords):
         buffers.append(keywords.get("vbe_output"))
 
-    for lookup in model.module.tables._lookups:
-        for module in lookup.modules():
-            if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
-                module.register_forward_pre_hook(note_buffer, with_kwargs=True)
+    fused = [
+        module
+        for lookup in model.module.tables._lookups
+        for module in lookup.modules()
+        if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
+    ]
+    for module in fused:
+        module.register_forward_pre_hook(note_buffer, with_kwargs=True)
     losses = train(case, model, optimizer, range(STEPS))
+    parameters = {name: values.detach().clone() for name, values in model.named_parameters()}
+    model.state_dict()  # It flushes any cache, which the parameters must not have needed.
+    torch.testing.assert_close(dict(model.named_parameters()), parameters, rtol=0, atol=0)
     state = {
         name: torch.full_like(values, torch.nan) for name, values in initial_state(case).items()
     }
@@ -198,6 +240,7 @@ def run(case):
         "losses": losses,
         "state": state,
         "shardings": sorted({p.sharding_type for p in model.plan.plan["tables"].values()}),
+        "cached_rows": sum(module.cache_statistics().requested for module in fused),
         "shared_output_calls": sum(buffer is not None for buffer in buffers),
     }
 
@@ -205,6 +248,8 @@ def run(case):
 def save_and_resume(name, save_in, resume_from=None):
     """The losses of the second half of training, run on from the first and from a checkpoint."""
     case, later = CHECKPOINTED[name], range(STEPS // 2, STEPS)
+    if case.compute_kernel and DEVICE.type == "cpu" and "oprack" not in fbgemm_gpu.__version__:
+        case = replace(case, compute_kernel=None)
     model, optimizer = build(case)
     train(case, model, optimizer, range(STEPS // 2))
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "lookup/batch.h"
+#include "oprack/atomics.h"
 #include "oprack/gpu.h"
 
 namespace oprack {
@@ -67,12 +68,7 @@ struct Lookup {
   }
 
   OPRACK_HOST_DEVICE void count_bad_input() const {
-    if (bad_count == nullptr) return;
-#ifdef __CUDA_ARCH__
-    atomicAdd(reinterpret_cast<unsigned long long*>(bad_count), 1);
-#else
-    std::atomic_ref(*bad_count).fetch_add(1, std::memory_order_relaxed);
-#endif
+    if (bad_count) fetch_add(*bad_count, 1);
   }
 };
 

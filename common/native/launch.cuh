@@ -71,9 +71,8 @@ __global__ void each_kernel(const __grid_constant__ Job job, int64_t count) {
 
 // Calls `job(i)` for each i in [0, count), a thread each.
 template <typename Job>
-void launch_each(const Gpu& gpu, int64_t count, const Job& job) {
-  constexpr int kThreads = 256;
-  launch(gpu, each_kernel<Job>, ceil_div(count, kThreads), kThreads, job, count);
+void launch_each(const Gpu& gpu, int64_t count, const Job& job, int block = 256) {
+  launch(gpu, each_kernel<Job>, ceil_div(count, block), block, job, count);
 }
 
 }  // namespace oprack

@@ -24,6 +24,8 @@ PATHS = {
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     # Tensor subclasses.
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "make_subclass": "torch:Tensor._make_subclass",
+    "WithoutPythonDispatch": "torch._C:_DisableTorchDispatch",
     "no_torch_function": "torch._C:_disabled_torch_function_impl",
     # Autograd.
     "BelowAutograd": "torch._C:_AutoDispatchBelowAutograd",

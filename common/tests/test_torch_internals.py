@@ -42,6 +42,20 @@ def test_ops_and_tensors():
     assert internals.version_of(result.add_(1)) == before + 1
 
 
+def test_a_subclass_over_real_memory_can_run_the_plain_op():
+    class Doubles(torch.Tensor):
+        __torch_function__ = internals.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, arguments=(), keywords=None):
+            with internals.WithoutPythonDispatch():
+                return 2 * op(*arguments, **keywords or {})
+
+    plain = torch.ones(1)
+    ours = internals.make_subclass(Doubles, plain)
+    assert ours.data_ptr() == plain.data_ptr() and (ours + 2).tolist() == [6]
+
+
 def test_a_shortened_function():
     class Triple(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: 3 * x)

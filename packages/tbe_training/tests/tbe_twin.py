@@ -28,6 +28,7 @@ PLACES = {
     "cpu": (EmbeddingLocation.HOST, ComputeDevice.CPU),
     "cuda": (EmbeddingLocation.DEVICE, ComputeDevice.CUDA),
     "managed": (EmbeddingLocation.MANAGED, ComputeDevice.CUDA),
+    "cached": (EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CUDA),
 }
 USUAL = {"optimizer": ADAGRAD, "learning_rate": 0.1, "eps": 0.01}
 DEFAULTS = {

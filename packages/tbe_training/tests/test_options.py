@@ -55,11 +55,11 @@ def test_missing_forward_features_are_refused_by_name(name):
         ([(4, 4, *PLACES["cpu"])], {"feature_table_map": [0, 1]}, "feature_table_map must name"),
         ([(4, 4, *PLACES["cpu"]), (4, 4, *PLACES["cuda"])], {}, "mixes CPU and CUDA"),
         ([(4, 4, EmbeddingLocation.DEVICE, ComputeDevice.CPU)], {}, "needs EmbeddingLocation.HOST"),
-        (
-            [(4, 4, EmbeddingLocation.MANAGED_CACHING, ComputeDevice.CUDA)],
-            {},
-            "the UVM cache, location=MANAGED_CACHING",
-        ),
+        ([(4, 4, *PLACES["cached"])], {"optimizer": "none"}, "CACHING with optimizer=NONE"),
+        ([(4, 4, *PLACES["cached"])], {"cache_algorithm": 1}, "cache_algorithm=1 is not supported"),
+        ([(4, 4, *PLACES["cached"])], {"cache_precision": "fp16"}, "cache_precision=FP16 is not"),
+        ([(4, 4, *PLACES["cached"])], {"cache_load_factor": 0}, "cache_load_factor must be"),
+        ([(4, 4, *PLACES["cached"])], {"cache_reserved_memory": -1}, "cache_reserved_memory must"),
         ([(4, 4, *PLACES["managed"])], {"optimizer": "none"}, "MANAGED with optimizer=NONE"),
         ([(4, 4, *PLACES["cpu"]), (4, 8, *PLACES["cpu"])], {"optimizer": "none"}, "one width"),
         (

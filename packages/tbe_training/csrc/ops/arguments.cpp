@@ -29,11 +29,57 @@ Store checked_store(const Call& call, const char* name, const Tensor& on_device,
   return {bytes(on_device), managed ? bytes(*managed) : nullptr, on_device.numel()};
 }
 
+Cache checked_cache(const Call& call, const CacheArguments& arguments) {
+  const auto data = [&]<typename T>(T*& to, const Tensor& tensor, const char* name,
+                                    ScalarType dtype, int64_t count) {
+    call.check_dtype(tensor, name, {dtype});
+    call.check(
+        tensor.is_contiguous() && tensor.numel() * tensor.element_size() == count * sizeof(T), name,
+        " has the wrong shape ", ShapeOf{tensor});
+    to = static_cast<T*>(tensor.mutable_data_ptr());
+  };
+  Cache cache{.entries = arguments.directory.numel(), .lines = arguments.dirty.numel()};
+  data(cache.tables, arguments.cached_tables, "cached_tables", ScalarType::Long,
+       call.check_rows(arguments.cached_tables, "cached_tables"));
+  data(cache.directory, arguments.directory, "directory", ScalarType::Int, cache.entries);
+  data(cache.rows, arguments.line_rows, "line_rows", ScalarType::Long, cache.lines);
+  data(cache.last_used, arguments.last_used, "last_used", ScalarType::Int, cache.lines);
+  data(cache.dirty, arguments.dirty, "dirty", ScalarType::Byte, cache.lines);
+  data(cache.counters, arguments.counters, "counters", ScalarType::Long, 1);
+  const auto family = [&](const char* name, const Tensor& stored, const Tensor& cached,
+                          ScalarType dtype) {
+    CachedFamily found{.value_bytes = float_bytes(call.check_float(stored, name))};
+    data(found.stored, stored, name, dtype, arguments.stored_weights.numel() * found.value_bytes);
+    data(found.cached, cached, name, dtype, arguments.cached_weights.numel() * found.value_bytes);
+    return found;
+  };
+  const auto state = [&](const char* name, const OptionalTensor& stored,
+                         const OptionalTensor& cached) {
+    return stored && cached ? family(name, *stored, *cached, ScalarType::Float) : CachedFamily{};
+  };
+  cache.families[0] = family("weights", arguments.stored_weights, arguments.cached_weights,
+                             arguments.stored_weights.scalar_type());
+  cache.families[1] = state("momentum1", arguments.stored_momentum1, arguments.cached_momentum1);
+  cache.families[2] = state("momentum2", arguments.stored_momentum2, arguments.cached_momentum2);
+  return cache;
+}
+
 Inputs::Inputs(Call& call, const TableArguments& table_arguments,
                const BatchArguments& batch_arguments)
     : call_(call) {
   read_tables(table_arguments);
   read_batch(batch_arguments);
+}
+
+Inputs::Inputs(Call& call, const TableArguments& table_arguments,
+               const BatchArguments& batch_arguments, const CacheArguments& cache_arguments)
+    : Inputs(call, table_arguments, batch_arguments) {
+  cache = checked_cache(call, cache_arguments);
+}
+
+RowAccessor Inputs::accessor() const {
+  if (cache) return CachedRows{rows, *cache};
+  return rows;
 }
 
 void Inputs::read_tables(const TableArguments& arguments) {

@@ -1,5 +1,6 @@
 // Checks the arguments that the ops share. All that the module's caller supplies is checked. The
-// `features` table and the `widths`, which the module derives from its specs, are trusted.
+// `features` table, the `widths` and the cache's contents, which the module derives from its specs,
+// are trusted.
 #pragma once
 
 #include "backward/backward.h"
@@ -16,15 +17,22 @@ inline constexpr const char* kDenseModule = "DenseTableBatchedEmbeddingBagsCodeg
 Store checked_store(const Call& call, const char* name, const Tensor& on_device,
                     const OptionalTensor& managed, ScalarType dtype, int64_t count);
 
+Cache checked_cache(const Call& call, const CacheArguments& arguments);
+
 // The views here last as long as this object and its call.
 class Inputs {
  public:
   Inputs(Call& call, const TableArguments& table_arguments, const BatchArguments& batch_arguments);
+  Inputs(Call& call, const TableArguments& table_arguments, const BatchArguments& batch_arguments,
+         const CacheArguments& cache_arguments);
+
+  RowAccessor accessor() const;
 
   Backward backward(const GradientArguments& gradient);
 
   Tables tables;
   DirectRows rows;
+  std::optional<Cache> cache;
   Batch batch;
   int64_t total_weights;
   Numbers rising_widths;  // Each width once; at least the widest.

@@ -21,21 +21,24 @@ void run_update(Call& call, const Inputs& in, const Update& p, const StepStart& 
       [&] {
         const HostSortedLookups sorted(p.tables, p.batch);
         if (list) list_rows_cpu(sorted, *list);
-        update_cpu(p, in.rows, sorted, start.next());
+        update_cpu(p, in.accessor(), sorted, start.next());
         start.advance();  // Last, so that a call without memory does not count.
       },
       [&](const auto& gpu) {
         const UpdateSchedule schedule(in.rising_widths, p.vectorizable(in.rows), p.batch.lookups);
         const GpuSortedLookups sorted(gpu, p.tables, p.batch, schedule.partial_bytes, start);
         if (list) launch_list_rows(gpu, sorted, *list);
-        for (const Sweep& sweep : schedule.sweeps) launch_sweep(gpu, p, in.rows, sorted, sweep);
+        for (const Sweep& sweep : schedule.sweeps)
+          launch_sweep(gpu, p, in.accessor(), sorted, sweep);
       });
 }
 
+template <typename... Cached>
 void update(const TableArguments& tables, const BatchArguments& batch,
-            const GradientArguments& gradient, const OptimizerArguments& state) {
+            const GradientArguments& gradient, const OptimizerArguments& state,
+            const Cached&... cache) {
   Call call(kModule, tables.weights);
-  Inputs in(call, tables, batch);
+  Inputs in(call, tables, batch, cache...);
   Update p{in.backward(gradient), static_cast<int>(state.optimizer)};
   const auto read_state = [&](State kind, const char* name, const OptionalTensor& on_device,
                               const OptionalTensor& managed) -> Store {
@@ -96,11 +99,12 @@ struct WantedFeatures : ArgumentGroup {
   OptionalTensor flags = next<OptionalTensor>();
 };
 
+template <typename... Cached>
 std::tuple<Tensor> sample_gradient(const TableArguments& tables, const BatchArguments& batch,
-                                   const GradientArguments& gradient,
-                                   const WantedFeatures& wanted) {
+                                   const GradientArguments& gradient, const WantedFeatures& wanted,
+                                   const Cached&... cache) {
   Call call(kModule, tables.weights);
-  Inputs in(call, tables, batch);
+  Inputs in(call, tables, batch, cache...);
   const Tensor output = call.empty({in.batch.lookups}, ScalarType::Float);
   SampleGradient p{in.backward(gradient), {}, output.mutable_data_ptr<float>()};
   if (const OptionalTensor& feature_requires_grad = wanted.flags) {
@@ -109,8 +113,8 @@ std::tuple<Tensor> sample_gradient(const TableArguments& tables, const BatchArgu
                "feature_requires_grad must have shape [", in.tables.feature_count, "], but has ",
                ShapeOf{*feature_requires_grad});
   }
-  call.run([&] { sample_gradient_cpu(p, in.rows); },
-           [&](const auto& gpu) { launch_sample_gradient(gpu, p, in.rows); });
+  call.run([&] { sample_gradient_cpu(p, in.accessor()); },
+           [&](const auto& gpu) { launch_sample_gradient(gpu, p, in.accessor()); });
   return output;
 }
 
@@ -123,9 +127,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
         ", SymInt capacity) -> (Tensor, Tensor)");
   m.def("_tbe_sample_gradient(" TABLES_SCHEMA ", " BACKWARD_SCHEMA
         ", Tensor? feature_requires_grad) -> Tensor");
+  m.def("_tbe_cached_update(" CHANGED_TABLES_SCHEMA ", " BACKWARD_SCHEMA ", " OPTIMIZER_SCHEMA
+        ", " CACHE_SCHEMA ") -> ()");
+  m.def("_tbe_cached_sample_gradient(" TABLES_SCHEMA ", " BACKWARD_SCHEMA
+        ", Tensor? feature_requires_grad, " CACHE_SCHEMA ") -> Tensor");
 }
-OPRACK_IMPL_GROUPS("_tbe_update", update)
+OPRACK_IMPL_GROUPS("_tbe_update", update<>)
+OPRACK_IMPL_GROUPS("_tbe_cached_update", update<CacheArguments>)
 OPRACK_IMPL_GROUPS("_tbe_sparse_gradient", sparse_gradient)
-OPRACK_IMPL_GROUPS("_tbe_sample_gradient", sample_gradient)
+OPRACK_IMPL_GROUPS("_tbe_sample_gradient", sample_gradient<>)
+OPRACK_IMPL_GROUPS("_tbe_cached_sample_gradient", sample_gradient<CacheArguments>)
 
 }  // namespace oprack

@@ -68,4 +68,24 @@ struct OptimizerArguments : ArgumentGroup {
   OptionalTensor rounding_state = next<OptionalTensor>();
 };
 
+#define CACHE_SCHEMA                                                                              \
+  "Tensor cached_tables, Tensor(i!) directory, Tensor(j!) line_rows, Tensor(k!) last_used, "      \
+  "Tensor(l!) dirty, Tensor(m!) counters, Tensor(n!) stored_weights, Tensor(o!) cached_weights, " \
+  "Tensor(p!)? stored_momentum1, Tensor(q!)? cached_momentum1, Tensor(r!)? stored_momentum2, "    \
+  "Tensor(s!)? cached_momentum2"
+struct CacheArguments : ArgumentGroup {
+  Tensor cached_tables = next<Tensor>();
+  Tensor directory = next<Tensor>();
+  Tensor line_rows = next<Tensor>();
+  Tensor last_used = next<Tensor>();
+  Tensor dirty = next<Tensor>();
+  Tensor counters = next<Tensor>();
+  Tensor stored_weights = next<Tensor>();
+  Tensor cached_weights = next<Tensor>();
+  OptionalTensor stored_momentum1 = next<OptionalTensor>();
+  OptionalTensor cached_momentum1 = next<OptionalTensor>();
+  OptionalTensor stored_momentum2 = next<OptionalTensor>();
+  OptionalTensor cached_momentum2 = next<OptionalTensor>();
+};
+
 }  // namespace oprack

@@ -5,6 +5,7 @@
 
 #include <variant>
 
+#include "cache/cache.h"
 #include "lookup/tables.h"
 
 namespace oprack {
@@ -71,7 +72,45 @@ struct DirectRows {
   bool state_is_aligned() const { return first.aligned() && second.aligned(); }
 };
 
-using RowAccessor = std::variant<DirectRows>;
+// The same rows, of which some are in a cache. A feature's `first_weight` is its table's number.
+struct CachedRows : DirectRows {
+  Cache cache;
+
+  struct Table : DirectRows::Table {
+    const int32_t* directory;  // Null unless the table is cached.
+    const char* line_zero;
+
+    OPRACK_HOST_DEVICE const char* find(int64_t id, int64_t /*position*/) const {
+      const int32_t line = directory ? directory[id] : kAbsent;
+      return line < 0 ? start + id * row_bytes : line_zero + line * row_bytes;
+    }
+  };
+  OPRACK_HOST_DEVICE Table table(const Feature& feature) const {
+    const CachedTable& its = cache.tables[feature.first_weight];
+    return {{weights.at(its.first_weight, dtype), row_bytes(feature)},
+            its.is_cached() ? cache.directory + its.first_entry : nullptr,
+            cache.families[0].cached + its.origin * float_bytes(dtype)};
+  }
+
+  // This also marks the row's line as dirty.
+  template <State kFirst, State kSecond>
+  OPRACK_HOST_DEVICE RowAddresses find_for_update(Feature feature, int64_t row, DType known) const {
+    const CachedTable& its = cache.tables[feature.first_weight];
+    feature.first_weight = its.first_weight;
+    RowAddresses found = DirectRows::find_for_update<kFirst, kSecond>(feature, row, known);
+    const int32_t line =
+        its.is_cached() ? cache.directory[its.first_entry + row - feature.first_row] : kAbsent;
+    if (line < 0) return found;
+    if (!peek(cache.dirty[line])) store_relaxed(cache.dirty[line], true);
+    const int64_t at = its.origin + line * feature.width;
+    found.weights = cache.families[0].cached + at * float_bytes(known);
+    if (kFirst == State::kPerElement) found.first = cache.families[1].cached + at * sizeof(float);
+    if (kSecond == State::kPerElement) found.second = cache.families[2].cached + at * sizeof(float);
+    return found;
+  }
+};
+
+using RowAccessor = std::variant<DirectRows, CachedRows>;
 
 // Calls `body(rows)` with the accessor's own type.
 template <typename Body>

@@ -7,7 +7,7 @@ _SSD = "SSD or key-value tables"
 OPS = {
     "padded FP8 rows": ["FloatToPaddedFP8RowwiseQuantized", "PaddedFP8RowwiseQuantizedToFloat"],
     _SSD: ["block_bucketize_sparse_features_2d_weights"],
-    "UVM cache": [
+    "UVM cache ops, only the cache inside the table module": [
         "lfu_cache_populate",
         "linearize_cache_indices",
         "lru_cache_populate",

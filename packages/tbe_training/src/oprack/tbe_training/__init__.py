@@ -1,5 +1,6 @@
 """Table-batched embeddings with fused optimizers."""
 
+from ._cache import CacheStatistics
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
 from .allocation import SplitState, apply_split_helper
@@ -19,6 +20,7 @@ from .split_tables import SplitTableBatchedEmbeddingBagsCodegen
 
 __all__ = [
     "BoundsCheckMode",
+    "CacheStatistics",
     "ComputeDevice",
     "DenseTableBatchedEmbeddingBagsCodegen",
     "EmbOptimType",

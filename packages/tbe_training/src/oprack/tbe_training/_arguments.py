@@ -5,10 +5,13 @@ has a struct for each, with the same fields in the same order.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from ._cache import RowCache
 
 
 class Settings(NamedTuple):
@@ -65,10 +68,26 @@ class OptimizerArguments(NamedTuple):
     rounding_state: Tensor | None = None
 
 
+class CacheArguments(NamedTuple):
+    cached_tables: Tensor
+    directory: Tensor
+    line_rows: Tensor
+    last_used: Tensor
+    dirty: Tensor
+    counters: Tensor
+    stored_weights: Tensor
+    cached_weights: Tensor
+    stored_momentum1: Tensor | None = None
+    cached_momentum1: Tensor | None = None
+    stored_momentum2: Tensor | None = None
+    cached_momentum2: Tensor | None = None
+
+
 class Update(NamedTuple):
-    """The groups of `_tbe_update`."""
+    """The groups of `_tbe_update`, and the cache that the tables may have."""
 
     tables: Tables
     batch: Batch
     gradient: Gradient
     optimizer: OptimizerArguments
+    cache: "RowCache | None"

@@ -17,7 +17,9 @@ from ._arguments import (
     Tables,
     Update,
 )
+from ._cache import RowCache
 from ._compiled_backward import compiled_backward
+from ._compiled_forward import compiled_cached_forward
 from ._fused import FusedOptimizer
 from ._runtime import ops, refuse_forward_mode
 from ._runtime.torch_internals import (
@@ -41,16 +43,24 @@ class Training(NamedTuple):
     kind: str  # `Settings.backward`.
     feature_requires_grad: Tensor | None
     unique_rows: int | None = None  # For a sparse gradient.
-    # For a fused step. Compiled code cannot hold the optimizer, and names it by its handle.
+    # For a fused step. Compiled code cannot hold the optimizer or the cache, and uses a handle.
     state: OptimizerArguments | None = None
     optimizer: FusedOptimizer | None = None
+    cache: RowCache | None = None
     handle: Tensor | None = None
+    has_cache: bool = False
 
 
-def _forward(tables: Tables, batch: Batch, options: ForwardOptions) -> tuple[Tensor, Tensor]:
+def _forward(
+    tables: Tables, batch: Batch, options: ForwardOptions, training: Training
+) -> tuple[Tensor, Tensor]:
     """Return the output, and a copy of the hyperparameters."""
     if not is_compiling():
+        if training.cache is not None:
+            return training.cache.lookup(tables, batch, options)
         return _forward_kernel(*tables, *batch, *options)
+    if training.has_cache:
+        return compiled_cached_forward(training.handle, *tables, *batch, *options)
     if not is_exporting():
         return _forward_op(*tables, *batch, *options)
     # AOTInductor of torch 2.11 garbles a dtype argument, so exported programs cast afterwards.
@@ -85,7 +95,7 @@ class _Lookup(torch.autograd.Function):
         groups: tuple[Tables, Batch, ForwardOptions, Training],
     ) -> Tensor:
         tables, batch, options, training = groups
-        output, hyperparameters = _forward(tables, batch, options)
+        output, hyperparameters = _forward(tables, batch, options, training)
         # Saving the parameter makes it an error to change it before a backward that reads it.
         weighs = sample_weights is not None and sample_weights.requires_grad
         ctx.save_for_backward(
@@ -127,7 +137,7 @@ class _Lookup(torch.autograd.Function):
             )
             return empty if trains else None, of_samples if weighs else None, None
         if fused:
-            update = Update(tables, batch, gradient, training.state)
+            update = Update(tables, batch, gradient, training.state, training.cache)
             return *optimizer.backward(ctx, update, wanted, trains, weighs), None
 
         tables = Tables(tables.weights.detach(), None, tables.features, tables.layout, None)
@@ -156,7 +166,7 @@ def lookup(
     if not torch.is_grad_enabled():
         if training.optimizer is not None:
             training.optimizer.note_untracked_lookup()
-        return _forward(tables, batch, options)[0]
+        return _forward(tables, batch, options, training)[0]
     apply: Callable[..., Tensor] = _Lookup.apply
     if is_compiling():
         if training.kind == "sparse" and torch.compiler.is_dynamo_compiling():

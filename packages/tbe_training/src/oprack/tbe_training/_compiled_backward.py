@@ -44,7 +44,8 @@ def _backward(
     batch = Batch(kept(indices), kept(offsets), kept(sample_weights), *modes)
     gradient = Gradient(kept(grad_output), kept(hyperparameters))
     tables = module._tables()
-    update = Update(tables, batch, gradient, module._optimizer_arguments(tables.weights.dtype))
+    state = module._optimizer_arguments(tables.weights.dtype)
+    update = Update(tables, batch, gradient, state, module._cache)
     of_samples = optimizer.step(update, wanted, trains, weighs)
     empty = hyperparameters.new_empty(0)
     return empty, torch.empty_like(empty) if of_samples is None else of_samples

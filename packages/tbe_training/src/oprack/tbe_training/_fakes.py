@@ -18,7 +18,7 @@ def split_groups(arguments: tuple[Any, ...], *kinds: Any) -> list[Any]:
 
 
 @fake("_tbe_forward")
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def forward_results(*arguments: Any) -> tuple[Tensor, Tensor]:
     tables, batch, options = split_groups(arguments, Tables, Batch, ForwardOptions)
     layout, sizes, widths = Summary.of(tables.layout), batch.batch_sizes, batch.widths
     if sizes and widths:

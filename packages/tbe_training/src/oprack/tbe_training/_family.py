@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._cached_view import CachedView
+from ._memory import check_can_pin
 from .enums import EmbeddingLocation
 from .managed import new_unified_tensor
 
@@ -18,6 +20,7 @@ PLACES = {
 
 def allocate(place: str, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if place == "uvm" and count > 0 and device.type == "cuda":
+        check_can_pin(count * dtype.itemsize)
         return new_unified_tensor(torch.empty(0, dtype=dtype, device=device), [count], True)
     return torch.empty(count, dtype=dtype, device=device)
 
@@ -43,6 +46,12 @@ class Arrangement(NamedTuple):
             ends[place] += size
         return offsets
 
+    def firsts(self) -> list[int]:
+        """Where each table starts if the pinned buffer follows the others, as the kernels count."""
+        near = sum(self.sizes) - self.count("uvm")
+        pairs = zip(self.offsets(), self.places, strict=True)
+        return [offset + near * (place == "uvm") for offset, place in pairs]
+
 
 class Family(NamedTuple):
     arrangement: Arrangement
@@ -58,12 +67,20 @@ class Family(NamedTuple):
         ]
 
     def as_buffer(
-        self, tables: list[int], place: str, dtype: torch.dtype, device: torch.device
+        self, tables: list[int], place: str, dtype: torch.dtype, device: torch.device, cached: bool
     ) -> Tensor:
-        """These tables as one buffer for `place`. It is one of ours if that already fits."""
+        """These tables as one buffer for `place`. It is one of ours if that already fits.
+
+        Memory behind a cache is never shared, since its other users would not see that cache.
+        """
         for own, whole in self.buffers.items():
-            fits = place != "uvm" or (whole.device, whole.dtype) == (device, dtype)
-            if tables and fits and self.arrangement.tables_in(own) == tables:
+            fits = place != "uvm" or (not cached and (whole.device, whole.dtype) == (device, dtype))
+            if (
+                tables
+                and fits
+                and not isinstance(whole, CachedView)
+                and self.arrangement.tables_in(own) == tables
+            ):
                 return whole.to(device, dtype)
         sizes, views = [self.arrangement.sizes[table] for table in tables], self.tables()
         buffer = allocate(place, sum(sizes), dtype, device)

@@ -30,7 +30,10 @@ by_handle: "weakref.WeakValueDictionary[int, FusedOptimizer]" = weakref.WeakValu
 
 
 def _run(update: Update) -> None:
-    _update_op(*update.tables, *update.batch, *update.gradient, *update.optimizer)
+    if update.cache is None:
+        _update_op(*update.tables, *update.batch, *update.gradient, *update.optimizer)
+    else:
+        update.cache.update(update)
 
 
 class _Queue:
@@ -115,7 +118,9 @@ class FusedOptimizer:
         if scaling is not None:
             update = scaling.scaled(update)
         of_samples = None
-        if weighs:
+        if weighs and update.cache is not None:
+            of_samples = update.cache.sample_gradient(update, wanted)
+        elif weighs:
             groups = *update.tables, *update.batch, *update.gradient
             of_samples = ops._tbe_sample_gradient.default(*groups, wanted)
         if not trains:

@@ -1,13 +1,8 @@
 """FBGEMM's options that the fused module ignores, or accepts only while they are off."""
 
-# These tune a cache for tables outside GPU memory, or describe the tables to other tools.
+# These tune FBGEMM's use of memory, or describe the tables to other tools.
 HINTS = frozenset(
     {
-        "cache_algorithm",
-        "cache_load_factor",
-        "cache_precision",
-        "cache_reserved_memory",
-        "cache_sets",
         "embedding_shard_info",
         "enforce_hbm",
         "multipass_prefetch_config",

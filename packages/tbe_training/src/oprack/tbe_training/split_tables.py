@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from ._arguments import ForwardOptions, OptimizerArguments, Settings, Tables
 from ._autograd import Training, lookup
+from ._cache import CacheStatistics
+from ._cache_layout import read_cache_options
 from ._features import labels
 from ._fused import FusedOptimizer
 from ._layout import Layout
 from ._optimizers import OPTIMIZERS, Hyperparameters, OptimizerArgs, check_finite
 from ._options import FLOATS, Options
 from ._other_options import HINTS, ONLY_WHEN_OFF
+from ._runtime.torch_internals import is_exporting
 from ._shared_output import place_blocks
 from ._state import OptimizerState
 from .enums import (
@@ -31,7 +34,11 @@ Spec = tuple[int, int, EmbeddingLocation, ComputeDevice]
 
 _LOCATIONS = {
     ComputeDevice.CPU: [EmbeddingLocation.HOST],
-    ComputeDevice.CUDA: [EmbeddingLocation.DEVICE, EmbeddingLocation.MANAGED],
+    ComputeDevice.CUDA: [
+        EmbeddingLocation.DEVICE,
+        EmbeddingLocation.MANAGED,
+        EmbeddingLocation.MANAGED_CACHING,
+    ],
 }
 _CHANGEABLE = ("lr", "eps", "beta1", "beta2", "weight_decay")
 
@@ -42,8 +49,6 @@ def _placement(
     known = [location for locations in _LOCATIONS.values() for location in locations]
     locations, computes = [], set()
     for _, _, location, compute in specs:
-        if location == EmbeddingLocation.MANAGED_CACHING:
-            options.refuse("the UVM cache, location=MANAGED_CACHING,", "MANAGED or DEVICE")
         locations.append(options.choose("location", location, EmbeddingLocation, known))
         compute = options.choose("compute device", compute, ComputeDevice, _LOCATIONS)
         if locations[-1] not in _LOCATIONS[compute]:
@@ -72,8 +77,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
 
     Args:
         embedding_specs: `(rows, width, location, compute device)` per table. Either all are
-            `(HOST, CPU)`, or each is `(DEVICE, CUDA)` or `(MANAGED, CUDA)`. A MANAGED table is in
-            pinned host memory. Widths can be any, and with pooling they can differ.
+            `(HOST, CPU)`, or each is on CUDA, as DEVICE, MANAGED or MANAGED_CACHING. The last two
+            are in pinned host memory, and the last has a cache on the GPU. Widths can be any, and
+            with pooling they can differ.
         feature_table_map: the table of each feature; by default, one feature per table.
         weights_precision, output_dtype: FP32, FP16 or BF16.
         optimizer: applied once per backward to each row that was looked up, with the row's
@@ -90,6 +96,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
             clamped; WARNING also warns and counts in `bounds_check_warning`. The id -1 is padding,
             and is skipped silently in every mode. The caller's tensors never change.
         table_names: what warnings and errors call the tables.
+        cache_load_factor: the share of the MANAGED_CACHING tables' rows that the cache holds.
+        cache_sets: if positive, the cache holds 32 times so many rows instead.
+        cache_reserved_memory: bytes of GPU memory that the cache leaves free, by shrinking.
+        cache_algorithm, cache_precision: if given, LRU and the `weights_precision`.
 
     FBGEMM's other options are accepted where they cannot change the result, and otherwise raise
     `NotImplementedError` with their name.
@@ -128,6 +138,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         embedding_table_index_type: torch.dtype = torch.int64,
         embedding_table_offset_type: torch.dtype = torch.int64,
         prefetch_pipeline: bool = False,
+        cache_load_factor: float = 0.2,
+        cache_sets: int = 0,
+        cache_reserved_memory: float = 0.0,
+        cache_algorithm: Any = None,
+        cache_precision: SparseType | None = None,
         **other_options: Any,
     ) -> None:
         options = Options(type(self))
@@ -159,8 +174,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         fused = optimizer != EmbOptimType.NONE
         if not fused:
             layout.require_one_width("optimizer=NONE", options)
-            if EmbeddingLocation.MANAGED in locations:
-                options.refuse("location=MANAGED with optimizer=NONE", "DEVICE")
+            for location in set(locations) - {EmbeddingLocation.DEVICE, EmbeddingLocation.HOST}:
+                options.refuse(f"location={location.name} with optimizer=NONE", "DEVICE")
+        caching = EmbeddingLocation.MANAGED_CACHING
+        cache_options = read_cache_options(
+            {table: rows for table, rows in enumerate(layout.rows) if locations[table] == caching},
+            precision,
+            options,
+            cache_algorithm=cache_algorithm,
+            cache_load_factor=cache_load_factor,
+            cache_sets=cache_sets,
+            cache_reserved_memory=cache_reserved_memory,
+            cache_precision=cache_precision,
+        )
         super().__init__(
             layout,
             pooling_mode,
@@ -169,6 +195,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
             precision.as_dtype(),
             OPTIMIZERS[optimizer],
             bool(stochastic_rounding) and fused,
+            cache_options,
         )
         if not fused:
             table = self._flat("weights").view(sum(layout.rows), self.max_D)
@@ -230,12 +257,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         buffers, (name, managed) = self._buffers, self._buffer_names["weights"]
         weights = buffers[name] if name in buffers else self._parameters[name]
         assert weights is not None
-        return Tables(
-            weights, buffers.get(managed), self._features, self._settings.layout, self._labels
-        )
+        pinned = buffers.get(managed) if self._cache is None else self._cache.stored["weights"]
+        return Tables(weights, pinned, self._features, self._settings.layout, self._labels)
 
     def _optimizer_arguments(self, dtype: torch.dtype) -> OptimizerArguments:
         buffers, names = self._buffers, self._buffer_names
+        if self._cache is not None:
+            buffers = buffers | {f"{name}_uvm": each for name, each in self._cache.stored.items()}
         first, managed_first = names["momentum1"]
         second, managed_second = names["momentum2"]
         return OptimizerArguments(
@@ -294,10 +322,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
             name, parameters = "placeholder_autograd_tensor", self._parameters
             parameter = parameters[name] if name in parameters else getattr(self, name)
             if torch.compiler.is_compiling():
-                training = Training("fused", wanted, handle=self._handle)
+                has_cache = self._cache is not None
+                if has_cache and is_exporting():
+                    Options(type(self)).refuse("exporting MANAGED_CACHING tables", "MANAGED")
+                training = Training("fused", wanted, handle=self._handle, has_cache=has_cache)
             else:
                 state = self._optimizer_arguments(tables.weights.dtype)
-                training = Training("fused", wanted, None, state, self._fused)
+                cache = self._cache and self._checked_cache()
+                training = Training("fused", wanted, None, state, self._fused, cache)
         else:
             training = Training("sparse", wanted, total_unique_indices)
         bad_count: Any = self._buffers["bounds_check_warning"]
@@ -414,13 +446,31 @@ class SplitTableBatchedEmbeddingBagsCodegen(OptimizerState):
         hash_zch_identities: Tensor | None = None,
         hash_zch_runtime_meta: Tensor | None = None,
     ) -> None:
-        """Do nothing: kernels work on the tables themselves, so there is no cache to fill."""
+        """Load a coming batch's rows into the cache, on the current stream, without waiting.
+
+        It changes no result, whichever batch comes next. The streams are ordered as needed, so
+        `forward_stream` is ignored. It does nothing without a cache, in compiled code, and once the
+        module is in a CUDA graph.
+        """
+        if hash_zch_identities is not None or hash_zch_runtime_meta is not None:
+            Options(type(self)).refuse("passing hash_zch_identities or hash_zch_runtime_meta")
+        if self._cache is not None and not torch.compiler.is_compiling():
+            batch = self._batch(indices, offsets, None, batch_size_per_feature_per_rank)
+            self._cache.prefetch(self._tables(), batch)
 
     def flush(self) -> None:
-        """Do nothing: there is no cache to write back."""
+        """Write the cache's changed rows back. Only code that reads by address needs this."""
+        if self._cache is not None:
+            self._cache.flush(evicts=False)
 
     def reset_cache_states(self) -> None:
-        """Do nothing: there is no cache to empty."""
+        """Flush the cache and empty it. Code that writes by address calls this first."""
+        if self._cache is not None:
+            self._cache.flush(evicts=True)
+
+    def cache_statistics(self, reset: bool = False) -> CacheStatistics:
+        """Count since the module was built, moved or `reset`. This waits for the GPU."""
+        return CacheStatistics() if self._cache is None else self._cache.statistics(reset)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.optimizer.name}"
