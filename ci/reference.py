@@ -47,8 +47,9 @@ def _entry(name: str, thing: Any) -> list[str]:
         return [_signature(name, thing), _prose(thing)]
     if issubclass(thing, enum.Enum):
         return [textwrap.fill(", ".join(f"`{each.name}`" for each in thing), 100)]
-    constructor = None if dataclasses.is_dataclass(thing) else vars(thing).get("__init__")
-    parts = [_signature(name, constructor)] if constructor else []
+    constructor = inspect.getattr_static(thing, "__init__")
+    ours = getattr(constructor, "__module__", "").startswith("oprack.")
+    parts = [_signature(name, constructor)] if ours and not dataclasses.is_dataclass(thing) else []
     parts.append(_prose(thing))
     for key, member in members(thing):
         if inspect.isroutine(member) and member.__doc__:

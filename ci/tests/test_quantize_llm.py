@@ -31,6 +31,8 @@ def test_the_pretrained_model_keeps_its_perplexity(monkeypatch, capsys):
     bf16, fp8, int4 = map(float, re.findall(r"perplexity (\S+)", printed))
     assert int(re.search(r"(\d+) tokens", printed)[1]) >= 10_000
     assert fp8 == pytest.approx(bf16, rel=0.05)
+    (plain,) = map(float, re.findall(r"would give (\S+)", printed))
+    assert int4 - bf16 < 2 / 3 * (plain - bf16)
     twins = [float(value) for value in re.findall(r"twin (\S+)", printed)]
     assert [fp8, int4] == pytest.approx(twins, rel=0.01)
 
@@ -47,9 +49,10 @@ def test_the_pretrained_model_keeps_its_perplexity_on_one_window():
     ids = AutoTokenizer.from_pretrained(quantize_llm.MODEL)(text)["input_ids"]
     model = AutoModelForCausalLM.from_pretrained(quantize_llm.MODEL, dtype=torch.float32)
     score = partial(quantize_llm.perplexity, tokens=torch.tensor(ids[: quantize_llm.WINDOW + 1]))
-    assert score(quantize_llm.converted(model, "fp8")) == pytest.approx(score(model), rel=0.05)
-    twin = quantize_llm.twin(model, "int4")
-    assert score(quantize_llm.converted(model, "int4")) == pytest.approx(score(twin), rel=0.01)
+    floats, int4 = score(model), score(quantize_llm.converted(model, "int4"))
+    assert score(quantize_llm.converted(model, "fp8")) == pytest.approx(floats, rel=0.05)
+    assert int4 == pytest.approx(score(quantize_llm.twin(model, "int4")), rel=0.01)
+    assert int4 - floats < 2 / 3 * (score(quantize_llm.twin(model, "int4", False)) - floats)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 Run as a script, this saves a new sample under the name that it is given.
 """
 
+import copy
 import sys
 from pathlib import Path
 
@@ -71,6 +72,19 @@ class Layer(nn.Module):
         return self.layer(x)
 
 
+class Layers(Layer):
+    def __init__(self):
+        super().__init__()
+        plain = cutlass_quantize.dequantize_model(self.layer)
+        self.layer = nn.ModuleList(
+            cutlass_quantize.quantize_model(copy.deepcopy(plain), format)
+            for format in ("block_fp8", "int8")
+        )
+
+    def forward(self, x, ids, offsets):
+        return [layer(x) for layer in self.layer]
+
+
 class Serving(nn.Module):
     def __init__(self):
         super().__init__()
@@ -90,7 +104,12 @@ class Serving(nn.Module):
 
 
 # By the end of a sample's name.
-MODULES = {"internal-ops": EveryInternalOp, "fp8-layer": Layer, "serving": Serving}
+MODULES = {
+    "internal-ops": EveryInternalOp,
+    "fp8-layer": Layer,
+    "8-bit-layers": Layers,
+    "serving": Serving,
+}
 SAVED = Path(__file__).with_name("saved")
 SAMPLES = sorted(path for ending in MODULES for path in SAVED.glob(f"*-{ending}.pt2"))
 

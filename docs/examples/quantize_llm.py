@@ -1,7 +1,8 @@
 """Convert a pretrained language model to FP8 and to INT4, and print its size and perplexity.
 
 Every Linear but the head is converted. Each format is checked against a twin that quantizes and
-dequantizes in plain PyTorch. Needs transformers; runs on the CPU or a GPU.
+dequantizes in plain PyTorch; that of INT4 takes oprack's ranges. Needs transformers; runs on the
+CPU or a GPU.
 """
 
 import argparse
@@ -29,21 +30,29 @@ def through_fp8(rows: Tensor) -> Tensor:
     return (rows / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
 
-def through_int4(weight: Tensor) -> Tensor:
+def through_int4(weight: Tensor, searches: bool) -> Tensor:
+    """Unless it `searches`, each group's range is from its least weight to its greatest."""
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight = nn.Parameter(weight)
+    stored = quantize_model(layer, "int4", group_size=GROUP_SIZE).state_dict() if searches else {}
     groups = []
-    for group in weight.float().split(GROUP_SIZE, dim=1):
+    for i, group in enumerate(weight.float().split(GROUP_SIZE, dim=1)):
         low, high = group.aminmax(dim=1, keepdim=True)
         scale = (high - low).clamp(min=1e-6) / 15
-        q = ((group - low) / scale).round() - 8
-        groups.append(q * scale.bfloat16() + (low + 8 * scale).bfloat16())
+        zero = low + 8 * scale
+        if searches:
+            scale, zero = stored["weight_scale"][i, :, None], stored["weight_zero"][i, :, None]
+        q = ((group - zero) / scale).round().clamp(-8, 7)
+        groups.append(q * scale.bfloat16() + zero.bfloat16())
     return torch.cat(groups, dim=1).bfloat16().float()
 
 
 class Twin(nn.Module):
-    def __init__(self, layer: nn.Linear, format: Format) -> None:
+    def __init__(self, layer: nn.Linear, format: Format, searches: bool) -> None:
         super().__init__()
         self.fp8, self.bias = format == "fp8", layer.bias
-        self.weight = (through_fp8 if self.fp8 else through_int4)(layer.weight.detach())
+        weight = layer.weight.detach()
+        self.weight = through_fp8(weight) if self.fp8 else through_int4(weight, searches)
 
     def forward(self, x: Tensor) -> Tensor:
         out = (through_fp8(x) if self.fp8 else x.float()) @ self.weight.T
@@ -59,10 +68,10 @@ def linear_names(model: Any) -> list[str]:
     return [name for name, m in model.named_modules() if type(m) is nn.Linear and m is not head]
 
 
-def twin(model: Any, format: Format) -> Any:
+def twin(model: Any, format: Format, searches: bool = True) -> Any:
     model = copy.deepcopy(model)
     for name in linear_names(model):
-        model.set_submodule(name, Twin(model.get_submodule(name), format))
+        model.set_submodule(name, Twin(model.get_submodule(name), format, searches))
     return model
 
 
@@ -135,6 +144,8 @@ def main() -> None:
             f"({after / before - 1:+.1%}), its twin {expected:.3f} ({after / expected - 1:+.2%})",
             flush=True,
         )
+    plain = perplexity(twin(model, "int4", searches=False), tokens)
+    print(f"int4 over each group's whole range would give {plain:.3f} ({plain / before - 1:+.1%})")
 
 
 if __name__ == "__main__":

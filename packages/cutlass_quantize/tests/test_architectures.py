@@ -7,7 +7,7 @@ import torch
 from closeness import error
 from tiny_models import ARCHITECTURES, AUTO, logits, tiny_model
 
-from oprack.cutlass_quantize import Fp8Linear, Int4Linear, quantize_model
+from oprack.cutlass_quantize import quantize_model
 from oprack.testing import assert_same_bits
 
 QUICK = {
@@ -23,7 +23,7 @@ CASES = [
 def layers_of(twin, converted):
     twin.config._is_quantized = True
     for name, layer in converted.named_modules():
-        if isinstance(layer, (Fp8Linear, Int4Linear)):
+        if hasattr(layer, "weight_codes"):
             yield twin.get_submodule(name), layer
 
 
@@ -47,7 +47,7 @@ def with_noise(plain, converted):
     twin = copy.deepcopy(plain)
     for own, layer in layers_of(twin, converted):
         own.weight = torch.nn.Parameter(layer.weight.clone(), requires_grad=False)
-        if isinstance(layer, Fp8Linear):
+        if layer.format == "fp8":
             own.register_forward_pre_hook(rounded)
     return twin
 
@@ -77,9 +77,8 @@ def test_it_runs_close_to_its_float_model_and_comes_back(device, kind, name, tmp
             continue
         model.save_pretrained(tmp_path / format)
         loaded = AUTO[kind].from_pretrained(tmp_path / format).to(device)
-        if name == "rwkv":  # It scales its weights in place, when it first runs.
-            with pytest.raises(RuntimeError, match="filter"):
-                logits(loaded)
+        if name == "rwkv":  # It scales some weights in place when it first runs, as floats.
+            assert error(logits(loaded), actual) < 0.05
         else:
             assert_same_bits(logits(loaded), actual)
 

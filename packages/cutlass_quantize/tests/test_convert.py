@@ -10,16 +10,14 @@ from tiny_models import logits, tiny_model, transformers
 from torch import nn
 from torch.autograd import forward_ad
 
-from oprack.cutlass_quantize import Fp8Linear, Int4Linear, quantize_model
+from oprack.cutlass_quantize import dequantize_model, quantize_model
 from oprack.testing import assert_same_bits
 
 FORMATS = pytest.mark.parametrize("format", ["fp8", "int4"])
 
 
 def converted(model):
-    return {
-        name for name, layer in model.named_modules() if isinstance(layer, (Fp8Linear, Int4Linear))
-    }
+    return {name for name, layer in model.named_modules() if hasattr(layer, "weight_codes")}
 
 
 def left(model):
@@ -70,11 +68,15 @@ def test_what_trains_in_a_frozen_model_is_left():
 
 
 @FORMATS
-def test_conv1d(device, format):
+def test_conv1d(device, format, tmp_path):
     plain = transformers.pytorch_utils.Conv1D(24, 256).to(device)
     layer, x = quantize_model(copy.deepcopy(plain), format), torch.randn(2, 3, 256, device=device)
     assert converted(layer) == {""} and layer.dequantized_weight().shape == (24, 256)
     assert error(layer(x), plain(x)) < 0.15 and error(layer.weight, plain.weight) < 0.15
+    assert isinstance(layer, type(plain)) and not isinstance(layer, nn.Linear)
+    torch.save(layer, tmp_path / "layer")
+    assert_same_bits(torch.load(tmp_path / "layer", weights_only=False)(x), layer(x))
+    assert type(dequantize_model(layer)) is type(plain) and error(layer(x), plain(x)) < 0.15
 
 
 def test_the_log_says_what_happened(caplog):
@@ -117,18 +119,36 @@ def test_reading_the_weight_gives_floats(device, format, compiled):
 
 
 @FORMATS
-def test_changing_the_weight_is_refused(format):
-    weight = quantize_model(nn.Linear(64, 8), format).weight
-    for change in (
-        lambda: weight.mul_(2),
-        lambda: weight.data.copy_(torch.ones(8, 64)),
-        lambda: weight.__setitem__(0, 1),
-        lambda: setattr(weight, "data", torch.ones(8, 64)),
-        lambda: torch.ones(8, 64, out=weight),
-        weight.data_ptr,
-    ):
-        with pytest.raises(RuntimeError, match="`filter`"):
-            change()
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.mul_(2).add_(1),
+        lambda weight: weight.data.copy_(weight * 3),
+        lambda weight: weight.__setitem__((0, slice(3)), 1),
+        lambda weight: weight.T[5].zero_(),
+        lambda weight: weight.split(3)[1].view(-1).neg_(),
+        lambda weight: setattr(weight, "data", weight.data.__iadd__(1e-4)),
+        lambda weight: torch.ones(8, 64, out=weight),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_changing_the_weight_makes_a_float_layer(format, change, mode):
+    layer = quantize_model(nn.Linear(64, 8), format)
+    earlier, expected = layer.weight, layer.dequantized_weight()
+    with pytest.raises(RuntimeError, match="`filter`"):
+        earlier.data_ptr()
+    with mode():
+        change(layer.weight), change(expected)
+    assert type(layer) is nn.Linear and not layer.weight.requires_grad
+    assert torch.equal(layer.weight, expected) and torch.equal(earlier, expected)
+
+
+def test_long_work_shows_progress(monkeypatch, capsys):
+    quantize_model(nn.Linear(64, 8))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("oprack.cutlass_quantize.convert._WEIGHTS_WORTH_A_PROGRESS_BAR", 500)
+    quantize_model(nn.Linear(64, 8))
+    assert "100" in capsys.readouterr().err
 
 
 @FORMATS
@@ -176,3 +196,6 @@ def test_accelerates_hooks(device, format, hooks_first, how, tmp_path):
     assert converted(model) == converted(expected)
     for _ in range(2):
         assert_same_bits(logits(model, device), logits(expected))
+    if how in ("cpu", "cpu-with-buffers", "disk"):
+        with pytest.raises(RuntimeError, match="offloads cannot become a float layer"):
+            dequantize_model(model)

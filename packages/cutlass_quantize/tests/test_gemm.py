@@ -373,39 +373,3 @@ def test_more_than_2_31_elements(device):
     torch.testing.assert_close(
         f8f8bf16_rowwise(*many)[-1025:].cpu(), cases.rowwise(x, w, x_scale, w_scale).bfloat16()
     )
-
-
-class TestFp8LayerOp(Gemm):
-    """What `Fp8Linear` runs. Its input quantizes to small integers, so that sums are exact."""
-
-    name = "_fp8_linear"
-
-    @staticmethod
-    def operands(leading, n, k):
-        x = integers(*leading, k, dtype=torch.bfloat16)
-        if k:
-            x[..., 0] = 448
-        w = integers(n, k, dtype=torch.float32) * (torch.arange(k) > 0)
-        return x * cases.powers_of_two(*leading, 1).bfloat16(), w.to(E4M3), scales(n, 1), scales(n)
-
-    @staticmethod
-    def exact(x, w, w_scale, bias):
-        codes, x_scale = quantize_fp8_per_row(x.detach())
-        return cases.rowwise(codes, w, x_scale, w_scale, bias)
-
-    def compare_accepted(self, arguments, actual, expected):
-        """Damaged input is no longer exact, so this asks for the bits of the two ops instead."""
-        x, w, *others = to_device(arguments, self.device)
-        codes, x_scale = quantize_fp8_per_row(x)
-        assert_same_bits(actual, [f8f8bf16_rowwise(codes, w, x_scale, *others).cpu()])
-
-    def check_accepted(self, arguments):
-        self.device = arguments[0].device
-        super().check_accepted(arguments)
-
-    def bad_arguments(self):
-        x, w, w_scale, bias = self.operands((4,), 8, 16)
-        return [
-            BadInput("the input of shape [4, 15] and the weight of", (x[:, 1:], w, w_scale, bias)),
-            BadInput("weight_scale must have 8 elements", (x, w, w_scale[1:], bias)),
-        ]

@@ -208,3 +208,17 @@ def test_more_than_2_31_elements(device):
     assert_same_bits(dequantize_int4(*many)[-1024:], dequantize_int4(*weights))
     product = bf16i4bf16_rowwise(x.to(device), *many)
     cases.assert_within_an_ulp(product[:, -1024:].cpu(), cases.bf16_int4(x, *weights))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layers_ranges_beat_the_extremes_and_spare_columns_of_small_weights(device, dtype):
+    plain = torch.nn.Linear(300, 2000, device=device, dtype=dtype)
+    weight = plain.weight.detach().normal_()
+    weight[:, 5] /= 10
+    given, (q, scale, zero) = weight.clone(), int4_row_quantize_zp(weight, partial_group=True)
+    extremes = dequantize_int4(pack_int4(q), scale, zero, group_size=128, dtype=torch.float32)
+    found = cutlass_quantize.quantize_model(plain, "int4").dequantized_weight()
+    ours, theirs = ((each - given).square() for each in (found, extremes))
+    assert torch.equal(weight, given)
+    assert ours[:, 128:].sum() < 0.9 * theirs[:, 128:].sum()
+    assert ours[:, 5].sum() < 0.3 * theirs[:, 5].sum()

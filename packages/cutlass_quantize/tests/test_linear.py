@@ -9,10 +9,24 @@ from closeness import error
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from oprack.cutlass_quantize import Fp8Linear, Int4Linear, quantize_model
+from oprack.cutlass_quantize import (
+    BlockFp8Linear,
+    Fp8Linear,
+    Int4Linear,
+    Int8Linear,
+    dequantize_model,
+    quantize_model,
+)
 from oprack.testing import FLOATS, assert_same_bits
 
-KINDS = {"fp8": Fp8Linear, "int4": Int4Linear}
+KINDS = {"fp8": Fp8Linear, "block_fp8": BlockFp8Linear, "int8": Int8Linear, "int4": Int4Linear}
+# Of the weight, and of the output.
+ERRORS = {
+    "fp8": (0.03, 0.05),
+    "block_fp8": (0.03, 0.05),
+    "int8": (0.005, 0.012),
+    "int4": (0.07, 0.08),
+}
 SAVED = Path(__file__).parent / "saved"
 pytestmark = pytest.mark.parametrize("format", KINDS)
 
@@ -33,8 +47,8 @@ def test_it_stands_in_for_the_float_layer(device, format, dtype, leading):
     x = torch.randn(*leading, 333, device=device, dtype=dtype)
     out, expected = layer(x), plain(x)
     assert (out.shape, out.dtype) == (expected.shape, dtype)
-    assert error(layer.dequantized_weight(), plain.weight) < {"fp8": 0.03, "int4": 0.07}[format]
-    assert out.numel() == 0 or error(out, expected) < {"fp8": 0.05, "int4": 0.08}[format]
+    assert error(layer.dequantized_weight(), plain.weight) < ERRORS[format][0]
+    assert out.numel() == 0 or error(out, expected) < ERRORS[format][1]
     with torch.no_grad():
         assert_same_bits(layer(x), out)
 
@@ -146,6 +160,12 @@ def test_the_stored_format(format):
             "weight": (torch.float8_e4m3fn, (77, 201)),
             "weight_scale": (torch.float32, (77, 1)),
         },
+        "block_fp8": {
+            "weight": (torch.float8_e4m3fn, (77, 201)),
+            "weight_scale": (torch.float32, (1, 2)),
+            "weight_block_size": (torch.int32, (2,)),
+        },
+        "int8": {"weight": (torch.int8, (77, 201)), "weight_scale": (torch.float32, (77, 1))},
         "int4": {
             "weight": (torch.int8, (77, 101)),
             "weight_scale": groups,
@@ -197,7 +217,7 @@ def test_the_filter_shared_layers_and_tied_weights(format):
 
 def test_a_bad_option_changes_nothing(format):
     model = small_model()
-    with pytest.raises(ValueError, match=f"format must be 'fp8' or 'int4', but is '{format}x'"):
+    with pytest.raises(ValueError, match=f"format must be one of .*, but is '{format}x'"):
         quantize_model(model, format + "x")
     with pytest.raises(ValueError, match="group_size must be positive"):
         quantize_model(model, "int4", group_size=0)
@@ -220,11 +240,56 @@ def test_a_bad_weight_spoils_only_its_output(device, format):
     with torch.no_grad():
         layer.weight[0], layer.weight[1, 3], layer.weight[2, 3] = 0, math.nan, math.inf
     out = quantize_model(layer, format)(torch.ones(64, device=device))
+    if format == "block_fp8":  # These rows share their scale.
+        assert not out.isfinite().any()
+        return
     assert out.isfinite().tolist() == [True, False, False, True]
     torch.testing.assert_close(out[0], layer.bias[0], rtol=2**-8, atol=1e-5)
 
 
-def test_a_pickle_of_0_2_0_loads(format):
-    layer, x, out = torch.load(SAVED / f"0.2.0-{format}.pickle", weights_only=False)
+def test_a_saved_pickle_loads(format):
+    (file,) = SAVED.glob(f"*-{format}.pickle")
+    layer, x, out = torch.load(file, weights_only=False)
     assert error(layer(x), out) < 2**-8 and "weight" in layer.state_dict()
     assert_same_bits(layer.weight.clone(), layer.dequantized_weight())
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bad_input_shows_in_its_own_row(device, format, value):
+    x = torch.ones(3, 200, device=device)
+    x[1, 7], x[2] = value, 0
+    assert KINDS[format](200, 8, device=device)(x).isfinite().sum(1).tolist() == [8, 0, 8]
+
+
+def test_it_is_built_from_ready_codes(device, format):
+    layer, x = KINDS[format](201, 77, device=device), torch.randn(4, 201, device=device)
+    names = ["weight", "weight_scale", *["weight_zero"] * (format == "int4"), "bias"]
+    given, more = [layer.state_dict()[name] for name in names], {"in_features": 201}
+    more = more if format == "int4" else {}
+    built = KINDS[format].from_codes(*given, **more)
+    assert_same_bits([stored(built), built(x)], [stored(layer), layer(x)])
+    for i, name in enumerate(["codes", "scale"]):
+        for wrong in (given[i].int(), given[i][1:] if i else given[i][None]):
+            with pytest.raises(ValueError, match=f"{name} must"):
+                KINDS[format].from_codes(*given[:i], wrong, *given[i + 1 :], **more)
+    with pytest.raises(ValueError, match="bias must be 77 floats"):
+        KINDS[format].from_codes(*given[:-1], given[-1][1:], **more)
+
+
+def test_dequantizing_gives_float_layers(device, format):
+    plain = small_model().to(device)
+    model = quantize_model(copy.deepcopy(plain), format)
+    weights = [model[i].dequantized_weight() for i in (0, 2)]
+    assert dequantize_model(model) is model and type(model[0]) is nn.Linear
+    assert list(model.state_dict()) == list(plain.state_dict())
+    assert_same_bits([model[i].weight.detach() for i in (0, 2)], weights)
+    assert all(each.requires_grad for each in model.parameters())
+    frozen = dequantize_model(quantize_model(plain, format).requires_grad_(False), torch.float16)
+    assert (frozen[0].weight.requires_grad, frozen[0].weight.dtype) == (False, torch.float16)
+
+
+@pytest.mark.parametrize("shape", [(200, 77), (256, 300), (300, 256)])
+def test_compiled_code_reads_the_same_weight(device, format, shape):
+    torch.compiler.reset()
+    layer = KINDS[format](*shape, device=device)
+    assert_same_bits(torch.compile(lambda: layer.weight * 2, fullgraph=True)(), layer.weight * 2)

@@ -15,7 +15,7 @@ from tiny_models import logits, tiny_model, transformers
 from oprack.cutlass_quantize import Fp8Linear, Int4Linear, quantize_model, transformers_backend
 from oprack.testing import assert_same_bits
 
-FORMATS = pytest.mark.parametrize("format", ["fp8", "int4"])
+FORMATS = pytest.mark.parametrize("format", ["fp8", "block_fp8", "int8", "int4"])
 SAVED = Path(__file__).parent / "saved"
 Auto = transformers.AutoModelForCausalLM
 
@@ -102,7 +102,7 @@ def test_another_process_needs_the_backend_and_never_loads_floats(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config, state: config.update(format_version=2), "format 2.*upgrade"),
+        (lambda config, state: config.update(format_version=3), "format 3.*upgrade"),
         (lambda config, state: config["groups"][0].update(format="int3"), "int3"),
         (
             lambda config, state: config["groups"][0].update(group_size=100),
@@ -157,6 +157,14 @@ def test_a_saved_checkpoint_loads(device):
     assert (
         error(logits(model).cpu(), load_file(SAVED / "logits.safetensors")["pretrained-1"]) < 0.02
     )
+
+
+def test_a_saved_checkpoint_of_every_format_loads(device):
+    transformers_backend.register()
+    model = Auto.from_pretrained(SAVED / "pretrained-2", device_map=device)
+    formats = {each.format for each in model.modules() if hasattr(each, "weight_codes")}
+    assert len(formats) == 4 and "model.layers.0.mlp.down_proj.weight_order" in model.state_dict()
+    assert error(logits(model).cpu(), load_file(SAVED / "pretrained-2.logits")["logits"]) < 0.02
 
 
 def test_a_model_that_0_2_0_saved_opens_with_a_filter(device):

@@ -2,7 +2,6 @@
 #include "oprack/ops/fp8.h"
 #include "ops/checks.h"
 #include "ops/product.h"
-#include "ops/quantize_rows.h"
 
 namespace oprack {
 namespace {
@@ -31,25 +30,6 @@ Tensor f8f8bf16_rowwise(const Tensor& XQ, const Tensor& WQ, const Tensor& x_scal
                         const Tensor& w_scale, const OptionalTensor& bias, bool use_fast_accum) {
   Call call("f8f8bf16_rowwise", XQ);
   return rowwise(call, XQ, WQ, 2, x_scale, w_scale, bias, use_fast_accum).run();
-}
-
-// One op for a whole layer, since the way to an op takes longer than its two launches.
-Tensor fp8_linear(const Tensor& input, const Tensor& WQ, const Tensor& w_scale,
-                  const OptionalTensor& bias) {
-  Call call("Fp8Linear", input);
-  check_float_rows(call, input, "input");
-  const int64_t rows = leading_size(input), code_bytes = round_up(input.numel(), 128);
-  check_size(call, rows, "M");
-  const Tensor both = call.empty({code_bytes + 4 * rows}, ScalarType::Float8_e4m3fn);
-  const Tensor codes = Call::start_of(both, input.sizes());
-  float* scales =
-      reinterpret_cast<float*>(static_cast<char*>(both.mutable_data_ptr()) + code_bytes);
-  Product product = fp8_product(call, kFp8, codes, WQ, 2, "the input", "the weight");
-  product.gemm.x_scale = {scales};
-  product.gemm.w_scale = product.channel_scales(w_scale, "weight_scale");
-  product.set_bias(bias);
-  quantize_rows(call, input, {}, codes, scales);
-  return product.run();
 }
 
 void f8f8bf16_rowwise_out(const Tensor& XQ, const Tensor& WQ, const Tensor& x_scale,
@@ -129,24 +109,13 @@ void into_f8f8bf16_cublas(const Tensor& A, const Tensor& B, const OptionalTensor
   cublas(call, A, B, Ainvs, Binvs, use_fast_accum).run_into(output);
 }
 
-// The scales of a [rows, k] operand's blocks: [blocks down, blocks along k], or the transpose.
-BlockScales block_scales(Call& call, const Tensor& scales, const char* name, int rows, int k,
-                         int64_t block_rows, int64_t block_k, bool k_first) {
-  const int height = clamp(rows, 1, block_rows), depth = clamp(k, 1, block_k);
-  const int down = ceil_div(rows, height), along = ceil_div(k, depth);
-  call.check_float(scales, name);
-  check_matrix(call, scales, name, k_first ? along : down, k_first ? down : along);
-  check_size(call, scales.numel(), "the number of scales");
-  return {call.floats(scales), height, depth, k_first ? 1 : along, k_first ? down : 1};
-}
-
 Tensor multiply_blocks(Call& call, const Tensor& XQ, const Tensor& WQ, const Tensor& x_scale,
                        const Tensor& w_scale, int64_t block_m, int64_t block_n, int64_t block_k,
                        bool k_first) {
   Product product = fp8_product(call, kFp8Blocks, XQ, WQ);
   Gemm& g = product.gemm;
-  g.x_blocks = block_scales(call, x_scale, "x_scale", g.m, g.k, block_m, block_k, k_first);
-  g.w_blocks = block_scales(call, w_scale, "w_scale", g.n, g.k, block_n, block_k, k_first);
+  g.x_blocks = product.block_scales(x_scale, "x_scale", g.m, block_m, block_k, k_first);
+  g.w_blocks = product.block_scales(w_scale, "w_scale", g.n, block_n, block_k, k_first);
   return product.run();
 }
 
@@ -184,7 +153,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
   m.def(
       "f8f8bf16_rowwise_grouped_stacked(Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale, "
       "Tensor M_sizes) -> Tensor");
-  m.def("_fp8_linear(Tensor input, Tensor WQ, Tensor w_scale, Tensor? bias) -> Tensor");
   m.def("f8f8bf16(Tensor XQ, Tensor WQ, Tensor scale, bool use_fast_accum=True) -> Tensor");
   m.def(
       "f8f8bf16_tensorwise(Tensor XQ, Tensor WQ, float scale, bool use_fast_accum=True) -> Tensor");
@@ -205,7 +173,6 @@ OPRACK_IMPL("f8f8bf16_rowwise_out", f8f8bf16_rowwise_out)
 OPRACK_IMPL("_f8f8bf16_rowwise_batched", f8f8bf16_rowwise_batched)
 OPRACK_IMPL("_into_f8f8bf16_rowwise_batched", into_f8f8bf16_rowwise_batched)
 OPRACK_IMPL("f8f8bf16_rowwise_grouped_stacked", f8f8bf16_rowwise_grouped_stacked)
-OPRACK_IMPL("_fp8_linear", fp8_linear)
 OPRACK_IMPL("f8f8bf16", f8f8bf16)
 OPRACK_IMPL("f8f8bf16_tensorwise", f8f8bf16_tensorwise)
 OPRACK_IMPL("_f8f8bf16_cublas", f8f8bf16_cublas)

@@ -101,6 +101,16 @@ RowScales Product::one_scale(const Tensor& scale, const char* name) {
   return {one_float(call_, scale, name), 0};
 }
 
+BlockScales Product::block_scales(const Tensor& scales, const char* name, int rows,
+                                  int64_t block_rows, int64_t block_k, bool k_first) {
+  const int height = clamp(rows, 1, block_rows), depth = clamp(gemm.k, 1, block_k);
+  const int down = ceil_div(rows, height), along = ceil_div(gemm.k, depth);
+  call_.check_float(scales, name);
+  check_matrix(call_, scales, name, k_first ? along : down, k_first ? down : along);
+  check_size(call_, scales.numel(), "the number of scales");
+  return {call_.floats(scales), height, depth, k_first ? 1 : along, k_first ? down : 1};
+}
+
 void Product::set_bias(const OptionalTensor& bias) {
   if (!bias) return;
   check_each_row(*bias, "bias", leading_size(w_), w_name_);

@@ -15,6 +15,9 @@ class Product {
   RowScales token_scales(const Tensor& scales, const char* name);
   RowScales channel_scales(const Tensor& scales, const char* name);
   RowScales one_scale(const Tensor& scale, const char* name);
+  // Of the blocks of an operand with these rows: [blocks down, blocks along k], or the transpose.
+  BlockScales block_scales(const Tensor& scales, const char* name, int rows, int64_t block_rows,
+                           int64_t block_k, bool k_first);
   void set_bias(const OptionalTensor& bias);
 
   // The result keeps the leading dimensions of x, unless `flat`.

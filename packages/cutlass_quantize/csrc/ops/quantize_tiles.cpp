@@ -1,6 +1,6 @@
+#include "ops/quantize_tiles.h"
 #include "oprack/ops/fp8.h"
 #include "ops/checks.h"
-#include "ops/quantize_rows.h"
 #include "quantize/tiles_cpu.h"
 
 namespace oprack {
@@ -26,29 +26,18 @@ std::vector<Tensor> quantize_fp8_per_row(const Tensor& input, const OptionalTens
   return {codes, scales};
 }
 
-std::tuple<Tensor, Tensor> quantize_blocks(Call& call, const Tensor& x, int64_t rows, int64_t width,
-                                           const OptionalTensor& scale_ub, bool k_major) {
-  const DType input_dtype = check_float_rows(call, x, "x");
-  const Matrix source = call.matrix(x);
-  rows = clamp(source.rows, 1, rows);
-  width = clamp(source.width, 1, width);
-  const int64_t down = ceil_div(source.rows, rows), across = ceil_div(source.width, width);
+std::tuple<Tensor, Tensor> quantized_blocks(Call& call, const Tensor& x, int64_t rows,
+                                            int64_t width, const OptionalTensor& scale_ub,
+                                            bool k_major) {
+  check_float_rows(call, x, "x");
+  rows = clamp(leading_size(x), 1, rows);
+  width = clamp(x.sizes().back(), 1, width);
+  const int64_t down = ceil_div(leading_size(x), rows), across = ceil_div(x.sizes().back(), width);
   const Tensor output = call.empty(x.sizes(), ScalarType::Float8_e4m3fn);
   const Tensor scales =
       call.empty({k_major ? down : across, k_major ? across : down}, ScalarType::Float);
-  run(call, {.tiling = Tiling::kBlocks,
-             .input = source,
-             .input_dtype = input_dtype,
-             .format = DType::kE4M3,
-             .limit = amax_limit(call, scale_ub),
-             .output = static_cast<uint8_t*>(output.mutable_data_ptr()),
-             .scales = scales.mutable_data_ptr<float>(),
-             .tile_rows = rows,
-             .tile_width = width,
-             .tiles_down = down,
-             .tiles_across = across,
-             .scale_stride_down = k_major ? across : 1,
-             .scale_stride_across = k_major ? 1 : down});
+  quantize_blocks(call, x, rows, width, scale_ub, k_major, output,
+                  scales.mutable_data_ptr<float>());
   return {output, scales};
 }
 
@@ -57,7 +46,7 @@ std::tuple<Tensor, Tensor> quantize_fp8_block(const Tensor& x, int64_t block_m, 
   Call call("quantize_fp8_block", x);
   check_positive(call, block_m, "block_m");
   check_positive(call, block_k, "block_k");
-  return quantize_blocks(call, x, block_m, block_k, scale_ub, k_major);
+  return quantized_blocks(call, x, block_m, block_k, scale_ub, k_major);
 }
 
 std::tuple<Tensor, Tensor> quantize_fp8_group(const Tensor& x, int64_t group_size,
@@ -66,7 +55,7 @@ std::tuple<Tensor, Tensor> quantize_fp8_group(const Tensor& x, int64_t group_siz
   Call call("quantize_fp8_group", x);
   check_positive(call, group_size, "group_size");
   call.check(!m_sizes, "m_sizes is not supported");
-  return quantize_blocks(call, x, 1, group_size, scale_ub, k_major);
+  return quantized_blocks(call, x, 1, group_size, scale_ub, k_major);
 }
 
 }  // namespace
@@ -74,7 +63,7 @@ std::tuple<Tensor, Tensor> quantize_fp8_group(const Tensor& x, int64_t group_siz
 void quantize_rows(Call& call, const Tensor& input, const OptionalTensor& scale_ub,
                    const Tensor& codes, float* scales) {
   const Matrix source = call.matrix(input);
-  run(call, {.tiling = Tiling::kRows,
+  run(call, {.tiling = codes.scalar_type() == ScalarType::Char ? Tiling::kInt8Rows : Tiling::kRows,
              .input = source,
              .input_dtype = to_dtype(input.scalar_type()),
              .format = to_dtype(codes.scalar_type()),
@@ -85,6 +74,26 @@ void quantize_rows(Call& call, const Tensor& input, const OptionalTensor& scale_
              .tile_width = source.width,
              .tiles_down = source.rows,
              .tiles_across = 1});
+}
+
+void quantize_blocks(Call& call, const Tensor& x, int64_t rows, int64_t width,
+                     const OptionalTensor& scale_ub, bool k_major, const Tensor& codes,
+                     float* scales) {
+  const Matrix source = call.matrix(x);
+  const int64_t down = ceil_div(source.rows, rows), across = ceil_div(source.width, width);
+  run(call, {.tiling = Tiling::kBlocks,
+             .input = source,
+             .input_dtype = to_dtype(x.scalar_type()),
+             .format = DType::kE4M3,
+             .limit = amax_limit(call, scale_ub),
+             .output = static_cast<uint8_t*>(codes.mutable_data_ptr()),
+             .scales = scales,
+             .tile_rows = rows,
+             .tile_width = width,
+             .tiles_down = down,
+             .tiles_across = across,
+             .scale_stride_down = k_major ? across : 1,
+             .scale_stride_across = k_major ? 1 : down});
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {

@@ -37,6 +37,17 @@ struct Row {
   }
 };
 
+struct Int8Row : Row {
+  using Row::Row;
+
+  template <typename Write>
+  __device__ __forceinline__ void quantize(float amax, bool leads, Write write) const {
+    const float scale = int8_scale(amax), reciprocal = 1 / scale;
+    if (leads) p.scales[row] = scale;
+    write([=](float x) { return x * reciprocal; });
+  }
+};
+
 // Its rows lie a power of two of places apart, which spares a division.
 struct Block {
   const QuantizeTiles& p;
@@ -82,7 +93,14 @@ struct TileSource {
     const T* from = static_cast<const T*>(input.data) + tile->offset(at, input.stride);
     return tile->holds(at) ? Input::load(from) : Input{};
   }
-  __device__ __forceinline__ static Input values(const Input& loaded) { return loaded; }
+  __device__ __forceinline__ static Input values(const Input& loaded) {
+    if constexpr (!std::is_same_v<Tile, Int8Row>) return loaded;
+    Input numbers;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i)
+      numbers[i] = fminf(loaded[i], INFINITY);  // Of NaN, the latter.
+    return numbers;
+  }
 };
 
 // A group of threads shares a tile.
@@ -101,7 +119,14 @@ __global__ void __launch_bounds__(1024)
   tile.quantize(amax, lane == 0, [&](auto rescale) {
     share.each(tile.end, [&](int64_t at, const Vector<T, kWidth>& values) {
       if (!tile.holds(at)) return;
-      quantize<kFormat>(values, rescale).store(p.output + tile.offset(at, p.input.width));
+      if constexpr (std::is_same_v<Tile, Int8Row>) {
+        Vector<uint8_t, kWidth> q;
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) q[i] = __float2int_rn(rescale(values[i]));
+        q.store(p.output + tile.offset(at, p.input.width));
+      } else {
+        quantize<kFormat>(values, rescale).store(p.output + tile.offset(at, p.input.width));
+      }
     });
   });
 }
@@ -109,7 +134,7 @@ __global__ void __launch_bounds__(1024)
 }  // namespace
 
 void launch_quantize_tiles(const Gpu& gpu, const QuantizeTiles& p) {
-  const bool rows = p.tiling == Tiling::kRows;
+  const bool rows = p.tiling != Tiling::kBlocks;
   const int64_t tiles = p.tiles_down * p.tiles_across;
   const int64_t places = rows ? p.tile_width : p.tile_rows * std::bit_ceil<uint64_t>(p.tile_width);
   dispatch_float(p.input_dtype, [&]<typename T>() {
@@ -120,6 +145,8 @@ void launch_quantize_tiles(const Gpu& gpu, const QuantizeTiles& p) {
       const QuantizePlan plan = plan_quantize(rows ? tiles : 1, places / kWidth, gpu.sm_count);
       dispatch_int<4, 8>(plan.held, [&]<int kHeld>() {
         const auto kernel = !rows ? quantize_tiles_kernel<Block, T, kWidth, kHeld, __NV_E4M3>
+                            : p.tiling == Tiling::kInt8Rows
+                                ? quantize_tiles_kernel<Int8Row, T, kWidth, kHeld, __NV_E4M3>
                             : p.format == DType::kE4M3
                                 ? quantize_tiles_kernel<Row, T, kWidth, kHeld, __NV_E4M3>
                                 : quantize_tiles_kernel<Row, T, kWidth, kHeld, __NV_E5M2>;

@@ -1,4 +1,4 @@
-// FP8 quantizers with a scale for each row or block. They read their input once.
+// Quantizers with a scale for each row or block. They read their input once.
 #pragma once
 
 #include "oprack/codecs/fp8.h"
@@ -7,7 +7,10 @@
 namespace oprack {
 
 // Whole rows follow `fp8_scale`, and blocks `fp8_multiplier`.
-enum class Tiling { kRows, kBlocks };
+enum class Tiling { kRows, kBlocks, kInt8Rows };
+
+// For q = x / scale. INT8 has no NaN, so one counts as an infinite amax, and spoils the scale.
+OPRACK_HOST_DEVICE float int8_scale(float amax) { return (amax > 1e-30f ? amax : 1e-30f) / 127; }
 
 struct QuantizeTiles {
   Tiling tiling;

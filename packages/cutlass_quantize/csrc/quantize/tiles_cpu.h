@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cmath>
+#include <span>
+
 #include "oprack/codecs/fp8_cpu.h"
 #include "oprack/dispatch.h"
 #include "quantize/tiles.h"
@@ -7,7 +10,19 @@
 namespace oprack {
 
 template <typename T>
+void quantize_int8_row_cpu(const QuantizeTiles& p, int64_t row) {
+  const std::span<const T> values(p.input.row<T>(row), p.input.width);
+  const bool has_nan = std::ranges::count_if(values, [](float x) { return x != x; }) > 0;
+  const float amax = has_nan ? INFINITY : largest_magnitude(values.data(), values.size());
+  const float reciprocal = 1 / (p.scales[row] = int8_scale(amax));
+  std::ranges::transform(values, p.output + row * p.input.width, [=](float x) {
+    return static_cast<int8_t>(amax < INFINITY ? std::nearbyint(x * reciprocal) : 0);
+  });
+}
+
+template <typename T>
 void quantize_tile_cpu(const QuantizeTiles& p, int64_t down, int64_t across) {
+  if (p.tiling == Tiling::kInt8Rows) return quantize_int8_row_cpu<T>(p, down);
   const int64_t top = down * p.tile_rows, left = across * p.tile_width;
   const Matrix tile{p.input.row<T>(top) + left, std::min(p.tile_rows, p.input.rows - top),
                     std::min(p.tile_width, p.input.width - left), p.input.stride};

@@ -28,16 +28,17 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) {
-      const int in_strip = Sums<kTile>::channel() + i % 2 * 8;
-      const int row = work.first_w_row + min(first_channel(work, i / 2) + in_strip, p.n - 1);
+      const int row = w_row(work, i);
       channel_scales_[i] = p.w_scale[row];
-      bias_bits_[i] = !p.bias                           ? 0
-                      : p.bias_dtype == DType::kFloat32 ? static_cast<const uint32_t*>(p.bias)[row]
-                                                        : static_cast<const uint16_t*>(p.bias)[row];
+      read_bias(i, row);
     }
   }
 
   __device__ __forceinline__ void finish(const Work& work, Strips& sums) {
+    if constexpr (!kScales) {  // Their walk along k has no registers to spare.
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) read_bias(i, w_row(work, i));
+    }
 #pragma unroll
     for (int i = 0; i * kWarpgroup < kTile.tokens; ++i) {
       const int token = i * kWarpgroup + thread();
@@ -89,6 +90,17 @@ class Epilogue {
     drain();
     __syncwarp();
     sync_warpgroup();
+  }
+  // Of this thread's channel i.
+  __device__ __forceinline__ int w_row(const Work& work, int i) const {
+    const int in_strip = Sums<kTile>::channel() + i % 2 * 8;
+    return work.first_w_row + min(first_channel(work, i / 2) + in_strip, a_.problem.n - 1);
+  }
+  __device__ __forceinline__ void read_bias(int i, int row) {
+    const Gemm& p = a_.problem;
+    bias_bits_[i] = !p.bias                           ? 0
+                    : p.bias_dtype == DType::kFloat32 ? static_cast<const uint32_t*>(p.bias)[row]
+                                                      : static_cast<const uint16_t*>(p.bias)[row];
   }
   __device__ __forceinline__ float bias(int i) const {
     const uint32_t bits = bias_bits_[i];
@@ -163,6 +175,9 @@ class Epilogue {
         const float scale = channel_scales_[2 * strip + h] * a_.problem.alpha,
                     add = bias(2 * strip + h);
         values = {fmaf(values.x * by.x, scale, add), fmaf(values.y * by.y, scale, add)};
+      } else {
+        const float add = bias(2 * strip + h);
+        values = {values.x + add, values.y + add};
       }
       const __nv_bfloat162 pair = __float22bfloat162_rn(values);
       pairs[i] = reinterpret_cast<const uint32_t&>(pair);

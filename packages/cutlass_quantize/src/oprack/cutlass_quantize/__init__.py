@@ -2,7 +2,7 @@
 
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
-from .convert import quantize_model
+from .convert import dequantize_model, quantize_model
 from .gemm import (
     f8f8bf16,
     f8f8bf16_blockwise,
@@ -29,7 +29,7 @@ from .int8 import (
     per_tensor_quantize_i8,
     silu_mul_quantize_i8,
 )
-from .linear import Fp8Linear, Int4Linear
+from .linear import BlockFp8Linear, Fp8Linear, Int4Linear, Int8Linear
 from .quantize import (
     get_fp8_per_tensor_scale,
     quantize_fp8_block,
@@ -41,12 +41,15 @@ from .quantize import (
 )
 
 __all__ = [
+    "BlockFp8Linear",
     "Fp8Linear",
     "Int4Linear",
+    "Int8Linear",
     "bf16i4bf16_rowwise",
     "build_info",
     "check_errors",
     "dequantize_int4",
+    "dequantize_model",
     "f8f8bf16",
     "f8f8bf16_blockwise",
     "f8f8bf16_cublas",

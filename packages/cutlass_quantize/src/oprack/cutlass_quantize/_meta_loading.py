@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .linear import _FrozenLinear
+from ._frozen import _FrozenLinear
 
 
 def complete_after_load(model: Any) -> None:

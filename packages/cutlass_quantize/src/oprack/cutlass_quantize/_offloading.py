@@ -29,6 +29,10 @@ def _offloading_hooks(hook: Any) -> list[Any]:
     return [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
 
 
+def is_offloaded(layer: nn.Module) -> bool:
+    return bool(_offloading_hooks(getattr(layer, "_hf_hook", None)))
+
+
 def let_hook_find_codes(hook: Any) -> None:
     for each in _offloading_hooks(hook):
         each.weights_map = _CodesAsWeight(each.weights_map)

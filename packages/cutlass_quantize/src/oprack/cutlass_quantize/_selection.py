@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .linear import _FrozenLinear
+from ._frozen import _FrozenLinear
 
 _HEAD = re.compile(r"(.*_)?head|lm_heads|classifier|score|qa_outputs")
 _ADAPTER = re.compile(r".*(lora|adapter).*|modules_to_save|prompt_encoder")
@@ -28,6 +28,11 @@ def float_layers(model: nn.Module) -> dict[str, Any]:
         if is_conv1d(layer)
         or (isinstance(layer, nn.Linear) and not isinstance(layer, _FrozenLinear))
     }
+
+
+def quantized_layers(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: layer for name, layer in modules if isinstance(layer, _FrozenLinear)}
 
 
 def obstacle(layer: Any) -> str | None:

@@ -8,36 +8,88 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
+from torch.hub import tqdm  # type: ignore[attr-defined]
 
+from ._formats import FORMATS, quantized
+from ._frozen import _FrozenLinear
 from ._offloading import take_weight
 from ._selection import default_exclusions, float_layers, is_conv1d, obstacle
-from .linear import Fp8Linear, Int4Linear, _FrozenLinear
+from .linear import freeze
 
+Format = Literal["fp8", "block_fp8", "int8", "int4"]
+Filter = Callable[[str, nn.Linear], bool]
 Model = TypeVar("Model", bound=nn.Module)
 _logger = logging.getLogger(__package__)
+_WEIGHTS_WORTH_A_PROGRESS_BAR = 10**8
 
 
 def quantize_model(
     model: Model,
-    format: Literal["fp8", "int4"] = "fp8",
-    filter: Callable[[str, nn.Linear], bool] | None = None,
+    format: Format = "fp8",
+    filter: Filter | None = None,
     group_size: int = 128,
 ) -> Model:
-    """Turn the linear layers of `model` into `Fp8Linear` or `Int4Linear`, and return it.
+    """Turn the linear layers of `model` into quantized layers, and return it.
 
     These are `nn.Linear`, without its subclasses, and transformers' `Conv1D`. Each stays the same
     object, with its bias and hooks. What was converted, and what was left and why, is logged.
 
     Args:
         model: on any device, meta included.
-        format: "fp8" or "int4".
+        format: "fp8", "block_fp8", "int8" or "int4".
         filter: takes a layer's name and the layer, and alone decides whether to convert it.
             Without one, output heads, tied weights, routers and adapters are left as they are.
         group_size: for "int4".
     """
-    if format not in ("fp8", "int4"):
-        raise ValueError(f"quantize_model: format must be 'fp8' or 'int4', but is {format!r}")
+    check_format(format, "quantize_model")
+    (chosen, left), before = choose_layers(model, filter), _megabytes(model)
+    count = sum(layer.weight.numel() for layer in chosen.values() if not layer.weight.is_meta)
+    with tqdm(
+        total=len(chosen), disable=count < _WEIGHTS_WORTH_A_PROGRESS_BAR, unit="layer"
+    ) as bar:
+        for name, layer in chosen.items():
+            weight = take_weight(model, name)
+            weights = quantized(weight.T if is_conv1d(layer) else weight, format, group_size)
+            freeze(layer, weights, weight.dtype)
+            bar.update(1)
+    for layer in float_layers(model).values():
+        if not obstacle(layer):
+            layer.register_load_state_dict_pre_hook(_refuse_codes)
+    _leave_fused_paths(model)
+    if chosen:
+        _make_saveable(model)
+    _log(format, list(chosen), left, before, _megabytes(model))
+    return model
+
+
+def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Turn the quantized layers of `model` back into float layers, in place, and return it.
+
+    Their weights are those that the layers stood for. They need gradients if all of the model's
+    parameters do. A transformers model then saves as a float model.
+
+    Args:
+        dtype: of the new weights; by default, that of `layer.weight`.
+    """
+    trains = all(parameter.requires_grad for parameter in model.parameters())
+    for module in model.modules():
+        if isinstance(module, _FrozenLinear):
+            module._thaw(trains, dtype)
+    for module in model.modules():
+        if forget := getattr(vars(module).get("hf_quantizer"), "forget_quantization", None):
+            forget(module)
+    return model
+
+
+def check_format(format: str, caller: str) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"{caller}: format must be one of {FORMATS}, but is {format!r}")
+
+
+def choose_layers(model: nn.Module, filter: Filter | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The layers to convert, and why each of the others is left, by name."""
     layers = float_layers(model)
     left = {name: why for name, layer in layers.items() if (why := obstacle(layer))}
     possible = {name: layer for name, layer in layers.items() if name not in left}
@@ -49,30 +101,13 @@ def quantize_model(
             for name, layer in possible.items()
             if not filter(name, layer)
         }
-    chosen, before = [name for name in layers if name not in left], _megabytes(model)
-    for name in chosen:
-        convert_layer(layers[name], take_weight(model, name), format, group_size)
-    for name in left.keys() & possible.keys():
-        layers[name].register_load_state_dict_pre_hook(_refuse_codes)
-    _leave_fused_paths(model)
-    if chosen:
-        _make_saveable(model)
-    _log(format, chosen, left, before, _megabytes(model))
-    return model
-
-
-def convert_layer(layer: nn.Module, weight: Tensor, format: str, group_size: int) -> None:
-    transposed = is_conv1d(layer)
-    weight = weight.T if transposed else weight
-    if format == "fp8":
-        Fp8Linear._quantize(layer, weight, transposed)
-    else:
-        Int4Linear._quantize(layer, weight, group_size, transposed)
+    return {name: layer for name, layer in layers.items() if name not in left}, left
 
 
 def _refuse_codes(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """torch would load the codes of a quantized layer into a float one, without their scales."""
-    if prefix + "weight_scale" in state_dict and not isinstance(layer, _FrozenLinear):
+    scales = {prefix + "weight_scale", prefix + "weight_scale_inv"}
+    if scales & state_dict.keys() and not isinstance(layer, _FrozenLinear):
         raise RuntimeError(
             f"{prefix}weight is quantized in the checkpoint, but quantize_model left that layer "
             "alone; give it a `filter` that takes the layers which were converted then"

@@ -155,6 +155,8 @@ def register_products(*names: str) -> None:
 register_products(
     "f8f8bf16_rowwise",
     "_fp8_linear",
+    "_int8_linear",
+    "_block_fp8_linear",
     "_f8f8bf16_rowwise_batched",
     "f8f8bf16_rowwise_grouped_stacked",
     "f8f8bf16",

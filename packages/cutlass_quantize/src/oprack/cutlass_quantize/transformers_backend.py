@@ -1,17 +1,20 @@
-"""`save_pretrained` and `from_pretrained` for models that `quantize_model` has converted.
+"""`from_pretrained` and `save_pretrained` for quantized transformers models.
 
-A process that converts a model is ready to load one. Any other calls `register()` first.
+After `register()`, published FP8, compressed-tensors, GPTQ and AWQ checkpoints load onto this
+wheel's layers. A process that converts a model can load what oprack has saved without it.
 """
 
 import copy
 import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ._selection import float_layers
-from .convert import convert_layer
-from .linear import Int4Linear, _FrozenLinear
+from ._formats import quantized
+from ._selection import float_layers, is_conv1d, quantized_layers
+from .convert import Filter, Format, check_format, choose_layers, dequantize_model
 
 try:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -22,108 +25,71 @@ except ImportError as error:
     raise ImportError(f"{__name__} needs `pip install 'transformers>=5.17'` ({error})") from error
 
 from . import _meta_loading
+from ._checkpoints import own, published
+from ._checkpoints.configs import NAME, SavedConfig, register_configs
+from ._checkpoints.portable import portable_form
+from ._checkpoints.saved_layer import Build, Settings
+from ._checkpoints.staging import Staged, check_shape
 
-NAME = "oprack"
-_FORMAT_VERSION = 1
+__all__ = ["OprackConfig", "register"]
+
+_Layers = Iterator[tuple[str, dict[str, Tensor], Build]]
 
 
 def register() -> None:
-    """Let `from_pretrained` load the checkpoints that converted models save."""
-    if NAME not in auto.AUTO_QUANTIZER_MAPPING:
-        auto.register_quantization_config(NAME)(_Config)
-        auto.register_quantizer(NAME)(_Quantizer)
+    """Let `from_pretrained` load published checkpoints, and those that oprack has saved."""
+    _register(takes_all=True)
 
 
-class _Config(QuantizationConfigMixin):
-    """Each of `groups` has a `format`, for INT4 a `group_size`, and the names of its `modules`."""
+def _register(takes_all: bool) -> None:
+    register_configs(takes_all)
+    auto.AUTO_QUANTIZER_MAPPING[NAME] = _Quantizer
 
-    def __init__(self, groups: Any = None, format_version: int = _FORMAT_VERSION, **_: Any) -> None:
-        if format_version != _FORMAT_VERSION:
-            raise ValueError(
-                f"this checkpoint has oprack's format {format_version!r}, but the installed "
-                f"oprack-cutlass-quantize reads only format {_FORMAT_VERSION}; upgrade it"
-            )
-        if not isinstance(groups, list) or not all(map(_is_group, groups)):
-            raise ValueError(
-                "each of quantization_config.groups must have a list of `modules`, and the "
-                f"`format` 'fp8', or 'int4' with a `group_size`; but they are {groups!r:.300}"
-            )
+
+class OprackConfig(QuantizationConfigMixin):
+    """A `quantization_config` for `from_pretrained`, which then converts each layer as it is read.
+
+    The arguments are those of `quantize_model`, and so is the result.
+    """
+
+    def __init__(
+        self, format: Format = "fp8", filter: Filter | None = None, group_size: int = 128
+    ) -> None:
+        check_format(format, "OprackConfig")
+        _register(takes_all=False)
         self.quant_method: Any = NAME
-        self.format_version, self.groups = format_version, groups
+        self.format, self.filter, self.group_size = format, filter, group_size
 
-    @classmethod
-    def of(cls, model: nn.Module) -> "_Config":
-        groups: dict[int | None, dict[str, Any]] = {}
-        for name, layer in _converted(model).items():
-            size = layer.group_size if isinstance(layer, Int4Linear) else None
-            kind = {"format": "int4", "group_size": size} if size else {"format": "fp8"}
-            groups.setdefault(size, {**kind, "modules": []})["modules"].append(name)
-        return cls(list(groups.values()))
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": NAME, "format": self.format, "group_size": self.group_size}
 
+    def _layers(self, model: Any) -> _Layers:
+        for name, layer in choose_layers(model, self.filter)[0].items():
 
-def _is_group(group: Any) -> bool:
-    if not isinstance(group, dict) or not isinstance(group.get("modules"), list):
-        return False
-    sized = isinstance(group.get("group_size"), int)
-    return group.get("format") == "fp8" or (group.get("format") == "int4" and sized)
+            def build(saved: dict[str, Tensor], transposed: bool = is_conv1d(layer)) -> Any:
+                weight = saved["weight"]
+                return quantized(weight.T if transposed else weight, self.format, self.group_size)
+
+            yield name, {"weight": layer.weight.detach().to(_float_dtype(model, name))}, build
 
 
-def _converted(model: nn.Module) -> dict[str, _FrozenLinear]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {name: layer for name, layer in modules if isinstance(layer, _FrozenLinear)}
+def _float_dtype(model: Any, name: str) -> torch.dtype:
+    kept_wide = model._get_dtype_plan(model.dtype)
+    wide = any(re.search(pattern, f"{name}.weight") for pattern in kept_wide)
+    return torch.float32 if wide else model.get_submodule(name).weight.dtype
 
 
-def _check_shape(name: str, loaded: Tensor, shape: tuple[int, ...]) -> None:
-    """Some releases of transformers leave this to the quantizer."""
-    if loaded.shape != shape:
-        raise ValueError(
-            f"size mismatch for {name}: the checkpoint has {list(loaded.shape)}, but its config "
-            f"calls for {list(shape)}"
-        )
-
-
-class _Loading(nn.Module):
-    """What a layer is while transformers fills it: plain buffers, named and shaped as saved."""
-
-    _layer_class: type[_FrozenLinear]
-    _unfilled: set[str]
-
-    @classmethod
-    def begin(cls, layer: Any) -> None:
-        layer._layer_class, layer.__class__ = type(layer), cls
-        layer._buffers = {"weight": layer._buffers.pop("weight_codes")[..., None], **layer._buffers}
-        layer._expected = dict(layer._buffers)
-        layer._unfilled = set(layer._buffers) | ({"bias"} if layer.bias is not None else set())
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and getattr(value, "_is_hf_initialized", False):
-            self._unfilled.discard(name)  # transformers marks what came from the checkpoint.
-        super().__setattr__(name, value)
-
-    def finish(self, path: str) -> None:
-        state = vars(self)
-        if unfilled := state.pop("_unfilled"):
-            raise ValueError(
-                f"the checkpoint lacks {path}.{min(unfilled)}, or has another shape for it"
-            )
-        expected = state.pop("_expected")
-        for name, like in expected.items():
-            _check_shape(f"{path}.{name}", self.get_buffer(name), like.shape)
-        # Layers that a model keeps in fp32 have been widened, which lost nothing.
-        buffers: dict[str, Any] = {
-            name: self.get_buffer(name).to(like.dtype) for name, like in expected.items()
-        }
-        self._buffers = {"weight_codes": buffers.pop("weight")[..., 0], **buffers}
-        layer: Any = self
-        state.pop("_layer_class")._take_over(layer)
-        for name, buffer in buffers.items():
-            if why := layer._misfit(name, buffer):
-                raise ValueError(f"{path}.{name} {why}, so the checkpoint and its config disagree")
+def _published_layers(model: Any, config: SavedConfig, files: list[str] | None) -> _Layers:
+    if not files:
+        raise NotImplementedError(f"oprack reads a {config.method} checkpoint only from its files")
+    settings = Settings(config.method, config.values)
+    for name, saved, build in published.quantized_layers(model, settings, files):
+        has_bias = model.get_submodule(name).bias is not None
+        yield name, {k: v for k, v in saved.tensors.items() if k != "bias" or not has_bias}, build
 
 
 class _Quantizer(HfQuantizer):
-    quantization_config: _Config
-    requires_calibration = True  # In transformers' terms: it loads only what is quantized already.
+    quantization_config: Any
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -136,70 +102,100 @@ class _Quantizer(HfQuantizer):
     def is_compileable(self) -> bool:
         return True
 
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For `device_map="auto"`, and for the memory that transformers reserves."""
+        path, _, name = param_name.rpartition(".")
+        if (
+            self.pre_quantized
+            or name != "weight"
+            or not isinstance(model.get_submodule(path), Staged)
+        ):
+            return param.element_size()
+        config = self.quantization_config
+        return 0.5 + 4 / config.group_size if config.format == "int4" else 1
+
     def get_state_dict_and_metadata(
         self, model: Any, *_: Any, **__: Any
     ) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter will be saved.
             return None, {}
-        model.config.quantization_config = self.quantization_config = _Config.of(model)
-        model._weight_conversions = []  # They would split or join tensors as if all were floats.
-        state = model.state_dict()
-        # Without this backend, transformers only warns, and loads whatever has a float weight's
-        # shape. One more dimension makes that an error.
-        for name in _converted(model):
-            state[f"{name}.weight"] = state[f"{name}.weight"][..., None]
+        if not quantized_layers(model):  # Adapters have been merged into all of them.
+            self.forget_quantization(model)
+            return None, {}
+        if portable := portable_form(model):
+            config, state = SavedConfig(**portable[0]), portable[1]
+        else:
+            config, state = SavedConfig.of(model), own.state_to_save(model)
+            model._weight_conversions = []  # They would split or join codes as if they were floats.
+        model.config.quantization_config = self.quantization_config = config
         return state, {}
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        layers, base = float_layers(model), model.base_model_prefix + "."
-        kept_wide = model._get_dtype_plan(model.dtype)
-        staged = []
-        for group in self.quantization_config.groups:
-            for saved in group["modules"]:
-                # The model may have another head than the one that was saved, or none.
-                names = [
-                    each
-                    for each in (saved, base + saved, saved.removeprefix(base))
-                    if each in layers
-                ]
-                if names:
-                    layer = layers.pop(names[0])
-                    wide = any(re.search(pattern, names[0] + ".weight") for pattern in kept_wide)
-                    weight = layer.weight.float() if wide else layer.weight
-                    convert_layer(layer, weight, group["format"], group.get("group_size", 0))
-                    staged.append(layer)
-        _forget_ties(model)
-        for layer in staged:
-            _Loading.begin(layer)
+    def forget_quantization(self, model: Any) -> None:
+        for each in model.modules():
+            if isinstance(each, PreTrainedModel):
+                for name in ("hf_quantizer", "quantization_method", "is_quantized"):
+                    vars(each).pop(name, None)
+                for name in ("quantization_config", "_is_quantized"):
+                    vars(each.config).pop(name, None)
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return dequantize_model(model, dtype)
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
+    ) -> None:
+        config = self.quantization_config
+        if isinstance(config, OprackConfig):
+            layers = list(config._layers(model))
+        elif config.method == NAME:
+            published.headers(checkpoint_files or [])  # It names a file that is truncated.
+            layers = list(own.listed_layers(model, config.values["groups"]))
+        else:
+            layers = list(_published_layers(model, config, checkpoint_files))
+        dtypes = {name: _float_dtype(model, name) for name, *_ in layers}
+        _forget_ties(model, {model.get_submodule(name) for name in dtypes})
+        for name, saved, build in layers:
+            Staged.begin(name, model.get_submodule(name), saved, build, dtypes[name])
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for name, layer in model.named_modules():
-            if isinstance(layer, _Loading):
-                layer.finish(name)
+        for layer in model.modules():
+            if isinstance(layer, Staged):
+                layer.finish()
         for name, layer in float_layers(model).items():
-            _check_shape(f"{name}.weight", layer.weight, layer.weight.shape[:2])
+            check_shape(f"{name}.weight", layer.weight, layer.weight.shape[:2])
         # The last bits of a float product on the CPU depend on where its operands start, and
         # those that are mapped from a file start anywhere.
         for parameter in model.parameters():
             if parameter.is_cpu and parameter.data_ptr() % 64:
                 parameter.data = parameter.data.clone()
+        model.config.quantization_config = self.quantization_config = SavedConfig.of(model)
+        self.pre_quantized = True
         _attach(model)
         return model
 
 
 def _models_in(module: nn.Module) -> list[Any]:
     return [
-        each for each in module.modules() if isinstance(each, PreTrainedModel) and _converted(each)
+        each
+        for each in module.modules()
+        if isinstance(each, PreTrainedModel) and quantized_layers(each)
     ]
 
 
-def _forget_ties(module: nn.Module) -> None:
+def _forget_ties(module: nn.Module, layers: Collection[nn.Module]) -> None:
     """A converted layer no longer shares its weight, and `tie_weights` must not undo that."""
-    for model in _models_in(module):
-        own = {f"{name}.weight" for name in _converted(model)}
+    for model in module.modules():
+        if not isinstance(model, PreTrainedModel):
+            continue
+        modules = model.named_modules(remove_duplicate=False)
+        converted = {f"{name}.weight" for name, each in modules if each in layers}
         ties = model.all_tied_weights_keys
-        if own & {*ties, *ties.values()}:
-            kept = {target: source for target, source in ties.items() if not own & {target, source}}
+        if converted & {*ties, *ties.values()}:
+            kept = {
+                target: source
+                for target, source in ties.items()
+                if not converted & {target, source}
+            }
             model.all_tied_weights_keys, model._tied_weights_keys = kept, dict(kept)
 
 
@@ -208,7 +204,7 @@ def _attach(module: nn.Module) -> None:
         # As after loading. Some models then call their layers, where they would read the weights.
         model.config._is_quantized = True
         if not isinstance(getattr(model, "hf_quantizer", None), HfQuantizer):
-            model.hf_quantizer = _Quantizer(_Config.of(model))
+            model.hf_quantizer = _Quantizer(SavedConfig.of(model))
 
 
 def _own_configs(module: nn.Module) -> None:
@@ -222,9 +218,9 @@ def _own_configs(module: nn.Module) -> None:
 
 def _prepare(module: nn.Module) -> None:
     """Called by `quantize_model` on anything that holds a transformers model."""
-    register()
+    _register(takes_all=False)
     _own_configs(module)
-    _forget_ties(module)
+    _forget_ties(module, set(quantized_layers(module).values()))
     _attach(module)
     for model in _models_in(module)[:1]:
         _meta_loading.complete_after_load(model)

@@ -1,0 +1,1 @@
+"""Reading and writing quantized transformers checkpoints, with a module for each format."""

@@ -1,0 +1,63 @@
+"""The `quantization_config` of a model that oprack loads or saves."""
+
+import copy
+from typing import Any
+
+from transformers.quantizers import auto
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from . import own
+from .portable import MARK
+from .published import READERS
+from .saved_layer import Settings
+
+NAME = "oprack"
+
+
+class SavedConfig(QuantizationConfigMixin):
+    """What config.json has. Its `quant_method` attribute sends any format to oprack's quantizer."""
+
+    def __init__(self, **values: Any) -> None:
+        self.quant_method: Any = NAME
+        self.values = values
+        self.method = values["quant_method"].lower().replace("_", "-")
+        if self.method == NAME:
+            own.checked_groups(values.get("groups"), values.get("format_version", 1))
+        else:
+            READERS[self.method](Settings(self.method, values))  # To refuse before any download.
+
+    @classmethod
+    def of(cls, model: Any) -> "SavedConfig":
+        return cls(
+            quant_method=NAME, format_version=own.FORMAT_VERSION, groups=own.groups_of(model)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.values)
+
+
+class _Chooser:
+    """Stands where transformers keeps the config class of a published format."""
+
+    takes_all = False
+
+    def __init__(self, usual: Any) -> None:
+        self.usual = usual
+
+    def from_dict(self, values: dict[str, Any]) -> Any:
+        ours = self.takes_all or values.get(MARK) == NAME or self.usual is None
+        return SavedConfig(**values) if ours else self.usual.from_dict(values)
+
+
+def register_configs(takes_all: bool) -> None:
+    """Checkpoints that oprack has saved are always its own to load, and the others on request."""
+    classes: dict[str, Any] = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
+    classes[NAME] = SavedConfig
+    _Chooser.takes_all |= takes_all
+    for method in READERS:
+        spellings = {method, method.replace("-", "_")} if takes_all else {method}
+        if takes_all:  # transformers would only warn of another letter case, and go on with floats.
+            spellings |= {case(each) for each in spellings for case in (str.upper, str.title)}
+        for spelling in spellings:
+            if not isinstance(classes.get(spelling), _Chooser):
+                classes[spelling] = _Chooser(classes.get(spelling))
