@@ -263,6 +263,16 @@ def test_floats_under_a_quantized_config_are_refused(tmp_path):
         Auto.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("loader", [Auto, transformers.AutoModel, transformers.LlamaForCausalLM])
+@pytest.mark.parametrize("writer", [write.fp8, write.awq])
+def test_a_quantization_config_of_none_is_the_default(loader, writer, tmp_path):
+    writer(write.llama(), tmp_path)
+    given = loader.from_pretrained(tmp_path, quantization_config=None).state_dict()
+    expected = loader.from_pretrained(tmp_path).state_dict()
+    assert list(given) == list(expected)
+    assert_same_bits(list(given.values()), list(expected.values()))
+
+
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
 def test_quantized_experts_are_refused(name, tmp_path):
     def quantize_one(config, state):

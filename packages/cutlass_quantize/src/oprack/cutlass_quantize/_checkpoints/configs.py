@@ -1,8 +1,10 @@
 """The `quantization_config` of a model that oprack loads or saves."""
 
 import copy
+import functools
 from typing import Any
 
+from transformers import PreTrainedConfig
 from transformers.quantizers import auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -49,10 +51,30 @@ class _Chooser:
         return SavedConfig(**values) if ours else self.usual.from_dict(values)
 
 
+@functools.cache
+def _keep_saved_configs() -> None:
+    """transformers' Auto classes would let `quantization_config=None` erase the checkpoint's.
+
+    No quantizer would be asked then, and the codes would load as floats. There is no hook for it.
+    """
+    base: Any = PreTrainedConfig
+    usual = base.from_dict.__func__
+
+    @functools.wraps(usual)
+    def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        loads_a_model = kwargs.get("return_unused_kwargs")
+        if loads_a_model and kwargs.get("quantization_config", ...) is None:
+            del kwargs["quantization_config"]
+        return usual(cls, config_dict, **kwargs)
+
+    base.from_dict = classmethod(from_dict)  # type: ignore[arg-type]
+
+
 def register_configs(takes_all: bool) -> None:
     """Checkpoints that oprack has saved are always its own to load, and the others on request."""
     classes: dict[str, Any] = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
     classes[NAME] = SavedConfig
+    _keep_saved_configs()
     _Chooser.takes_all |= takes_all
     for method in READERS:
         spellings = {method, method.replace("-", "_")} if takes_all else {method}
