@@ -98,7 +98,7 @@ class SparseType(enum.Enum):
         return hash(self.name)
 
     def as_int(self) -> int:
-        return list(SparseType).index(self)
+        return _NUMBERS[self.value]
 
     @staticmethod
     def from_int(ty: int) -> "SparseType":
@@ -120,26 +120,28 @@ class SparseType(enum.Enum):
         return {"exponent_bits": 4, "exponent_bias": 7} if self == SparseType.FP8 else {}
 
     def as_dtype(self) -> torch.dtype:
-        return _DTYPES[self]
+        return _DTYPES[self.value]
 
     @staticmethod
     def from_dtype(dtype: torch.dtype, is_mx: bool = False) -> "SparseType":
         if is_mx and dtype == torch.uint8:
             return SparseType.MX4
-        for member, known in _DTYPES.items():
+        for value, known in _DTYPES.items():
             if known == (torch.uint8 if dtype == torch.int8 else dtype):
-                return member
+                return SparseType(value)
         raise ValueError(f"no SparseType stands for {dtype}")
 
 
+# By value, since torch 2.11 cannot compile the hash of a member.
+_NUMBERS = {member.value: number for number, member in enumerate(SparseType)}
 _DTYPES = {
-    SparseType.FP32: torch.float32,
-    SparseType.FP16: torch.float16,
-    SparseType.BF16: torch.bfloat16,
-    SparseType.INT8: torch.uint8,
-    SparseType.INT4: torch.quint4x2,
-    SparseType.INT2: torch.quint2x4,
-    SparseType.FP8: torch.uint8,
-    SparseType.MX4: torch.uint8,
-    SparseType.NFP8: torch.float8_e4m3fn,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int8": torch.uint8,
+    "int4": torch.quint4x2,
+    "int2": torch.quint2x4,
+    "fp8": torch.uint8,
+    "mx4": torch.uint8,
+    "nfp8": torch.float8_e4m3fn,
 }

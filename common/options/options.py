@@ -38,12 +38,13 @@ class Options:
     ) -> Member:
         """Return `value` as a supported member. It may be FBGEMM's own member, or a raw value."""
         raw = getattr(value, "value", value)
-        member = next((member for member in kind if member.value == raw), None)
-        if member is None:
-            self.invalid(f"{name} must be a {kind.__name__}, but is {value!r}")
-        if supported and member not in supported:
-            self.refuse(f"{name}={member.name}", " or ".join(choice.name for choice in supported))
-        return member
+        for member in supported or kind:  # torch 2.11 can compile this loop only with `supported`.
+            if member.value == raw:
+                return member
+        for member in kind:
+            if member.value == raw:
+                self.refuse(f"{name}={member.name}", " or ".join(each.name for each in supported))
+        self.invalid(f"{name} must be a {kind.__name__}, but is {value!r}")
 
     def bounds_mode(self, value: Any) -> BoundsCheckMode:
         name, forced = "bounds_check_mode", os.environ.get(_BOUNDS_VARIABLE)

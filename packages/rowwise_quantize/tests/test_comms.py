@@ -39,6 +39,18 @@ def test_a_message_can_be_split_and_decoded_by_other_ranks(device, name):
     assert (decoded - x).abs().max() <= 0.5 * CODECS[name][1]
 
 
+@pytest.mark.parametrize("name", CODECS)
+def test_a_codec_compiles(device, name):
+    codec, x = codec_of(name), torch.rand(96, device=device) - 0.5
+
+    def both(x):
+        context = codec.create_context()
+        return codec.decode(codec.encode(x, context), context)
+
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(both, fullgraph=True, backend="aot_eager")(x), both(x))
+
+
 def test_int8_rows_of_any_size(device):
     codec, context = codec_of("int8"), QuantizationContext(row_dim=6)
     x = 5 + torch.rand(60, device=device)
