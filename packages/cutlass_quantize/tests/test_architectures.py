@@ -77,10 +77,10 @@ def test_it_runs_close_to_its_float_model_and_comes_back(device, kind, name, tmp
             continue
         model.save_pretrained(tmp_path / format)
         loaded = AUTO[kind].from_pretrained(tmp_path / format).to(device)
-        if name == "rwkv":  # It scales some weights in place when it first runs, as floats.
-            assert error(logits(loaded), actual) < 0.05
-        else:
-            assert_same_bits(logits(loaded), actual)
+        if name == "rwkv":  # A fresh one scales some weights in place, which makes them floats.
+            model.rwkv.layers_are_rescaled = False
+            actual = logits(model)
+        assert_same_bits(logits(loaded), actual)
 
 
 def comes_back(plain, kind, expected, folder):
