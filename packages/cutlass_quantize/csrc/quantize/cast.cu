@@ -1,6 +1,7 @@
 #include "oprack/codecs/fp8.cuh"
 #include "oprack/launch.cuh"
 #include "quantize/cast.h"
+#include "quantize/int8.cuh"
 
 namespace oprack {
 namespace {
@@ -9,15 +10,6 @@ constexpr int kThreads = 256;
 // Vectors for each thread. The rules with a second operand run out of registers at 4.
 template <CastRule kRule>
 constexpr int kInFlightOf = kRule == kFp8ByColumn || kRule == kInt8OfSiluMul ? 2 : 4;
-
-// Rounds to nearest even, and saturates. NaN becomes 0.
-template <int kWidth>
-__device__ __forceinline__ Vector<uint8_t, kWidth> to_int8(const Array<float, kWidth>& x) {
-  Vector<uint8_t, kWidth> q;
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) q[i] = max(-128, min(127, __float2int_rn(x[i])));
-  return q;
-}
 
 // Blocks go from the end, where a first pass over the input has left it in L2.
 template <CastRule kRule, typename T, int kWidth>

@@ -3,14 +3,10 @@
 #include "oprack/codecs/fp8_cpu.h"
 #include "oprack/parallel_cpu.h"
 #include "oprack/simd_cpu.h"
+#include "quantize/int8_cpu.h"
 
 namespace oprack {
 namespace {
-
-// Rounds to nearest even, and saturates. NaN becomes 0.
-uint8_t to_int8(float x) {
-  return static_cast<int8_t>(std::nearbyint(x == x ? std::clamp(x, -128.0f, 127.0f) : 0));
-}
 
 template <CastRule kRule, typename T>
 void cast_span(const Cast& p, int64_t row, int64_t begin, int64_t end) {

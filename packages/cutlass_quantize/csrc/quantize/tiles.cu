@@ -1,5 +1,6 @@
 #include "oprack/codecs/fp8.cuh"
 #include "oprack/launch.cuh"
+#include "quantize/int8.cuh"
 #include "quantize/tiles.h"
 #include "quantize/tiles_plan.h"
 
@@ -120,10 +121,10 @@ __global__ void __launch_bounds__(1024)
     share.each(tile.end, [&](int64_t at, const Vector<T, kWidth>& values) {
       if (!tile.holds(at)) return;
       if constexpr (std::is_same_v<Tile, Int8Row>) {
-        Vector<uint8_t, kWidth> q;
+        Array<float, kWidth> x;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) q[i] = __float2int_rn(rescale(values[i]));
-        q.store(p.output + tile.offset(at, p.input.width));
+        for (int i = 0; i < kWidth; ++i) x.values[i] = rescale(values[i]);
+        to_int8(x).store(p.output + tile.offset(at, p.input.width));
       } else {
         quantize<kFormat>(values, rescale).store(p.output + tile.offset(at, p.input.width));
       }

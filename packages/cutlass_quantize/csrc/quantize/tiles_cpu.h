@@ -5,6 +5,7 @@
 
 #include "oprack/codecs/fp8_cpu.h"
 #include "oprack/dispatch.h"
+#include "quantize/int8_cpu.h"
 #include "quantize/tiles.h"
 
 namespace oprack {
@@ -15,9 +16,8 @@ void quantize_int8_row_cpu(const QuantizeTiles& p, int64_t row) {
   const bool has_nan = std::ranges::count_if(values, [](float x) { return x != x; }) > 0;
   const float amax = has_nan ? INFINITY : largest_magnitude(values.data(), values.size());
   const float reciprocal = 1 / (p.scales[row] = int8_scale(amax));
-  std::ranges::transform(values, p.output + row * p.input.width, [=](float x) {
-    return static_cast<int8_t>(amax < INFINITY ? std::nearbyint(x * reciprocal) : 0);
-  });
+  std::ranges::transform(values, p.output + row * p.input.width,
+                         [=](float x) { return to_int8(x * reciprocal); });
 }
 
 template <typename T>

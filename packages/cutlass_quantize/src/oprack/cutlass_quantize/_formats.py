@@ -1,6 +1,6 @@
 """The formats of a layer's weight: how each is made, multiplied and turned back into floats."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from ._runtime import call, ops
 from .int4 import dequantize_int4
 from .quantize import quantize_fp8_block, quantize_fp8_per_row
 
-FORMATS = ("fp8", "block_fp8", "int8", "int4")
+Format = Literal["fp8", "block_fp8", "int8", "int4"]
+FORMATS = get_args(Format)
 BLOCK_SIZE = 128, 128
 _FP8, _BLOCK_FP8 = ops._fp8_linear.default, ops._block_fp8_linear.default
 _INT8, _INT4 = ops._int8_linear.default, ops.bf16i4bf16_rowwise.default

@@ -6,19 +6,18 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.hub import tqdm  # type: ignore[attr-defined]
 
-from ._formats import FORMATS, quantized
+from ._formats import FORMATS, Format, quantized
 from ._frozen import _FrozenLinear
 from ._offloading import take_weight
 from ._selection import default_exclusions, float_layers, is_conv1d, obstacle
 from .linear import freeze
 
-Format = Literal["fp8", "block_fp8", "int8", "int4"]
 Filter = Callable[[str, nn.Linear], bool]
 Model = TypeVar("Model", bound=nn.Module)
 _logger = logging.getLogger(__package__)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._formats import quantized
+from ._formats import Format, quantized
 from ._selection import float_layers, is_conv1d, quantized_layers
-from .convert import Filter, Format, check_format, choose_layers, dequantize_model
+from .convert import Filter, check_format, choose_layers, dequantize_model
 
 try:
     from transformers import PreTrainedConfig, PreTrainedModel

@@ -77,8 +77,9 @@ def register_configs(takes_all: bool) -> None:
     _keep_saved_configs()
     _Chooser.takes_all |= takes_all
     for method in READERS:
-        spellings = {method, method.replace("-", "_")} if takes_all else {method}
+        spellings = {method}
         if takes_all:  # transformers would only warn of another letter case, and go on with floats.
+            spellings.add(method.replace("-", "_"))
             spellings |= {case(each) for each in spellings for case in (str.upper, str.title)}
         for spelling in spellings:
             if not isinstance(classes.get(spelling), _Chooser):

@@ -41,10 +41,8 @@ class Settings:
 
     def block_size(self, name: str) -> tuple[int, int]:
         size = self.get(name)
-        if not isinstance(size, (list, tuple)) or [type(n) is int and n > 0 for n in size] != [
-            1,
-            1,
-        ]:
+        is_pair = isinstance(size, (list, tuple)) and len(size) == 2
+        if not (is_pair and all(type(n) is int and n > 0 for n in size)):
             refuse(self.method, f"{name}={size!r}")
         return size[0], size[1]
 

@@ -49,9 +49,8 @@ class Staged(nn.Module):
         saved: dict[str, Any] = {each: self._buffers.pop(each) for each in expected}
         for each, like in expected.items():
             check_shape(f"{name}.{each}", saved[each], like.shape)
-            saved[each] = saved[each].to(
-                like.dtype
-            )  # A model that keeps it in fp32 has widened it.
+            # A model that keeps it in fp32 has widened it.
+            saved[each] = saved[each].to(like.dtype)
         if "bias" in saved and saved["bias"].any():
             raise ValueError(f"the checkpoint has a {name}.bias, but its config calls for none")
         del self._staging, self._unfilled
