@@ -5,7 +5,7 @@
 
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/wgmma.cuh"
-#include "oprack/dispatch.h"
+#include "oprack/floats.h"
 
 namespace oprack {
 
@@ -35,14 +35,21 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void finish(const Work& work, Strips& sums) {
-    if constexpr (!kScales) {  // Their walk along k has no registers to spare.
+    const Gemm& p = a_.problem;
+    // With block scales, the walk along k has no registers to spare for the bias.
+    if constexpr (!kScales && !kTile.swaps_ab()) {
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) read_bias(i, w_row(work, i));
     }
 #pragma unroll
     for (int i = 0; i * kWarpgroup < kTile.tokens; ++i) {
       const int token = i * kWarpgroup + thread();
-      if (kScales && token < kTile.tokens) shared_token_scales()[token] = token_scales_[i];
+      if (token >= kTile.tokens) continue;
+      if constexpr (kScales) {
+        by_token()[token] = token_scales_[i];
+      } else if (kTile.swaps_ab() && p.bias) {
+        by_token()[token] = load_float(p.bias, min(work.token + token, p.m - 1), p.bias_dtype);
+      }
     }
     if (a_.plan.split > 1) join(sums);
     wait_for_buffers();
@@ -79,7 +86,9 @@ class Epilogue {
   __device__ __forceinline__ int first_channel(const Work& work, int strip) const {
     return work.channel + (warpgroup_ * kStrips + strip) * kMmaChannels;
   }
-  __device__ __forceinline__ float* shared_token_scales() const {
+  // The tokens' scales. If the tile swaps A and B, its tokens are rows of w, and this is their
+  // bias.
+  __device__ __forceinline__ float* by_token() const {
     return reinterpret_cast<float*>(shared_memory() + kTile.token_scales_at()) +
            warpgroup_ * kTile.tokens;
   }
@@ -169,15 +178,17 @@ class Epilogue {
     for (int i = 0; i < kSubtileTokens / 4; ++i) {
       const int j = subtile % kSubtiles * kSubtileTokens / 8 + i / 2, h = i % 2;
       float2 values{sums[strip][4 * j + 2 * h], sums[strip][4 * j + 2 * h + 1]};
+      const float2* of_tokens = reinterpret_cast<const float2*>(by_token()) + 4 * j + lane() % 4;
       if constexpr (kScales) {
-        const float2 by =
-            reinterpret_cast<const float2*>(shared_token_scales())[4 * j + lane() % 4];
+        const float2 by = *of_tokens;
         const float scale = channel_scales_[2 * strip + h] * a_.problem.alpha,
                     add = bias(2 * strip + h);
         values = {fmaf(values.x * by.x, scale, add), fmaf(values.y * by.y, scale, add)};
-      } else {
+      } else if constexpr (!kTile.swaps_ab()) {
         const float add = bias(2 * strip + h);
         values = {values.x + add, values.y + add};
+      } else if (a_.problem.bias) {
+        values = {values.x + of_tokens->x, values.y + of_tokens->y};
       }
       const __nv_bfloat162 pair = __float22bfloat162_rn(values);
       pairs[i] = reinterpret_cast<const uint32_t&>(pair);
