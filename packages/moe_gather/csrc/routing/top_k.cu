@@ -10,18 +10,29 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// A warp finds a token's experts. Each round finds the best standing below the last round's, so
-// nothing is marked as taken, and scores that do not fit the `kHeld` registers of each lane are
-// simply read again.
+// The first `kHeld` scores of a token that this lane looks at.
 template <typename T, int kHeld>
-__device__ __forceinline__ void pick_experts(const TopK& p, int64_t token, int32_t* picks) {
-  const int lane = threadIdx.x % kWarp;
-  const T* row = static_cast<const T*>(p.scores.data) + token * p.scores.token_stride;
-  T scores[kHeld];
+struct HeldScores {
+  const T* row;
+  T values[kHeld];
+
+  __device__ __forceinline__ HeldScores(const TopK& p, int64_t token)
+      : row(static_cast<const T*>(p.scores.data) + token * p.scores.token_stride) {
+    const int lane = threadIdx.x % kWarp;
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    scores[i] = row[min(i * kWarp + lane, p.experts - 1) * p.scores.expert_stride];
+    for (int i = 0; i < kHeld; ++i) {
+      values[i] = row[min(i * kWarp + lane, p.experts - 1) * p.scores.expert_stride];
+    }
   }
+};
+
+// A warp finds a token's experts. Each round finds the best standing below the last round's, so
+// nothing is marked as taken, and scores that are not held are simply read again.
+template <typename T, int kHeld>
+__device__ __forceinline__ void pick_experts(const TopK& p, int64_t token,
+                                             const HeldScores<T, kHeld>& scores, int32_t* picks) {
+  const int lane = threadIdx.x % kWarp;
+  const T* row = scores.row;
   if (token >= p.tokens.get()) {
     for (int place = lane; place < p.k; place += kWarp) picks[place] = p.pick(0);
     return;
@@ -30,7 +41,7 @@ __device__ __forceinline__ void pick_experts(const TopK& p, int64_t token, int32
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     const int expert = i * kWarp + lane;
-    held[i] = expert < p.experts ? standing(static_cast<float>(scores[i]), expert) : 0;
+    held[i] = expert < p.experts ? standing(static_cast<float>(scores.values[i]), expert) : 0;
   }
 
   uint64_t ceiling = UINT64_MAX;
@@ -58,7 +69,8 @@ template <typename T, int kHeld>
 __global__ void top_k_kernel(const __grid_constant__ TopK p) {
   enter_kernel();
   const int64_t token = global_thread() / kWarp;
-  if (token < p.tokens.all) pick_experts<T, kHeld>(p, token, p.picks + token * p.k);
+  if (token >= p.tokens.all) return;
+  pick_experts(p, token, HeldScores<T, kHeld>(p, token), p.picks + token * p.k);
 }
 
 // One block picks and sorts: a pair's place is the number of pairs that come before it.
@@ -69,8 +81,16 @@ __global__ void __launch_bounds__(kFewPairsThreads)
   const int pairs = p.tokens.all * p.k;
   if (threadIdx.x >= pairs && threadIdx.x < kFewPairs) picks[threadIdx.x] = INT32_MAX;
   enter_kernel();
-  for (int token = threadIdx.x / kWarp; token < p.tokens.all; token += kFewPairsThreads / kWarp) {
-    pick_experts<T, kHeld>(p, token, picks + token * p.k);
+  if (const int token = threadIdx.x / kWarp; token < p.tokens.all) {
+    const int next = token + kFewPairsThreads / kWarp;
+    const bool has_next = next < p.tokens.all;
+    const HeldScores<T, kHeld> scores(p, token);
+    // The next token's scores are asked for at once, if there are registers for them.
+    const auto ahead = kHeld < 16 ? HeldScores<T, kHeld>(p, has_next ? next : token) : scores;
+    pick_experts(p, token, scores, picks + token * p.k);
+    if (has_next) {
+      pick_experts(p, next, kHeld < 16 ? ahead : HeldScores<T, kHeld>(p, next), picks + next * p.k);
+    }
   }
   __syncthreads();
   const int pair = threadIdx.x;
