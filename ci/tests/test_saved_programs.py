@@ -4,6 +4,7 @@ Run as a script, this saves a new sample under the name that it is given.
 """
 
 import copy
+import functools
 import sys
 from pathlib import Path
 
@@ -62,11 +63,11 @@ class EveryInternalOp(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self):
+    def __init__(self, format="fp8"):
         super().__init__()
         plain = nn.Linear(16, 8, bias=False)
         plain.weight = nn.Parameter(torch.arange(128.0).view(8, 16))
-        self.layer = cutlass_quantize.quantize_model(plain, "fp8")
+        self.layer = cutlass_quantize.quantize_model(plain, format)
 
     def forward(self, x, ids, offsets):
         return self.layer(x)
@@ -108,6 +109,7 @@ MODULES = {
     "internal-ops": EveryInternalOp,
     "fp8-layer": Layer,
     "8-bit-layers": Layers,
+    "int4-layer": functools.partial(Layer, "int4"),
     "serving": Serving,
 }
 SAVED = Path(__file__).with_name("saved")

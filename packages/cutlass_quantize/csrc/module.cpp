@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "gemm/gemm_plan.h"
+#include "gemm/skinny/skinny_plan.h"
 #include "quantize/tiles_plan.h"
 
 namespace py = pybind11;
@@ -85,6 +86,16 @@ void bind_gemm_planner(py::module_& m) {
         return plans;
       },
       "kind"_a, "m"_a, "n"_a, "k"_a, "groups"_a = 1, "uneven"_a = false, "sm_count"_a = 132);
+  m.def(
+      "plan_skinny_gemm",
+      [](int64_t m, int64_t n, int64_t k, int sm_count) -> py::object {
+        const auto plan = plan_skinny_gemm(m, n, k, sm_count);
+        if (!plan) return py::none();
+        return py::dict("channels"_a = plan->channels(), "split"_a = plan->split,
+                        "blocks"_a = plan->blocks(n),
+                        "shared_bytes"_a = SkinnyMemory(*plan, m, k).bytes);
+      },
+      "m"_a, "n"_a, "k"_a, "sm_count"_a = 132);
   // The estimated nanoseconds of all candidates of all the shapes, end to end.
   using Shape = std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, bool>;
   m.def(

@@ -127,6 +127,8 @@ def test_gemms_round_weights_once_to_the_dtype_of_x(device, dtype, group_size):
     weights = cases.dequantized(packed, scale, zero, 256).T
     picks, *on_device = to_device((torch.eye(256), packed, scale, zero), device)
     assert torch.equal(bf16i4bf16_rowwise(picks, *on_device).cpu(), weights.bfloat16())
+    few = torch.cat([bf16i4bf16_rowwise(rows, *on_device) for rows in picks.split(13)])
+    assert torch.equal(few.cpu(), weights.bfloat16())
     in_fp8 = f8i4bf16_rowwise(picks.to(E4M3), on_device[0], picks.sum(1), *on_device[1:])
     assert weights.abs().max() > 448
     assert torch.equal(in_fp8.cpu(), weights.clamp(-448, 448).to(E4M3).bfloat16())

@@ -6,7 +6,7 @@ import torch
 from gemm_cases import E4M3, Gemm, integers, scales
 
 from oprack.cutlass_quantize import f8f8bf16_rowwise, quantize_fp8_group, quantize_fp8_per_row
-from oprack.testing import BadInput, assert_same_bits, to_device
+from oprack.testing import FLOATS, BadInput, assert_same_bits, to_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slow dequantize")
 
@@ -96,3 +96,44 @@ class TestBlockFp8LayerOp(Gemm):
             BadInput("bias must have 8 elements", (x, w, w_scale, bias[1:], *blocks)),
             BadInput("block_k must be positive", (x, w, w_scale, bias, 128, 0)),
         ]
+
+
+class TestInt4LayerOp(Gemm):
+    name, reported_as = "_int4_linear", "Int4Linear"
+
+    def shapes(self):
+        return super().shapes() | {"in-order": ((2, 3), 136, 1152, False)}
+
+    @staticmethod
+    def operands(leading, n, k, shuffled=True):
+        *operands, _ = cases.bf16_int4_operands(leading, n, k, bias=torch.bfloat16)
+        return *operands, 128, torch.randperm(k).int() if shuffled else None
+
+    @staticmethod
+    def exact(x, w, scale, zero, bias, group_size, order):
+        columns = x if order is None else x[..., order]
+        return cases.bf16_int4(columns, w, scale, zero, bias, group_size).view(
+            *x.shape[:-1], len(w)
+        )
+
+    def bad_arguments(self):
+        *others, order = self.operands((4,), 8, 256)
+        return [
+            BadInput("weight_order must have shape [256]", (*others, order[1:])),
+            BadInput("weight_order must be int32 or int64", (*others, order.float())),
+        ]
+
+    def bad_contents(self):
+        x, *others, order = self.operands((4,), 8, 256)
+        zeroed = self.reference(x.index_fill(1, order[5].long(), 0), *others, order)
+        order[5] = 256
+        return [BadInput("weight_order[5] is 256, outside [0, 256)", (x, *others, order), zeroed)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("m", "n"), [(20, 300), (70, 136), (353, 321), (1300, 2040), (2040, 4088)])
+def test_the_block_layers_bias_goes_by_channel_in_every_tile(device, m, n, dtype):
+    x, w, w_scale, bias, *blocks = TestBlockFp8LayerOp.operands((m,), n, 256)
+    arguments = to_device((x, w, w_scale, (100 * bias).to(dtype), *blocks), device)
+    result = torch.ops.oprack._block_fp8_linear(*arguments)
+    cases.assert_within_an_ulp(result, TestBlockFp8LayerOp.exact(*arguments))

@@ -298,9 +298,13 @@ class Conformance(Hostile):
             with pytest.raises(RuntimeError, match=r"is on (cpu|cuda:0), but the op runs on"):
                 module([*tensors[:i], tensor.cpu(), *tensors[i + 1 :]])
 
+    def refuses(self, message: str) -> pytest.RaisesExc[RuntimeError]:
+        whole = f"{self.reported_as or self.name}: {message}"
+        return pytest.raises(RuntimeError, match=re.escape(whole))
+
     def test_bad_contents(self, bad_contents_case: BadInput, plain: Arguments, device: str) -> None:
         message, arguments, gpu_result = bad_contents_case
-        refused = pytest.raises(RuntimeError, match=re.escape(f"{self.name}: {message}"))
+        refused = self.refuses(message)
         bad, good = to_device(arguments, device), to_device(plain, device)
         if device == "cpu":
             with refused:
@@ -326,7 +330,7 @@ class Conformance(Hostile):
         message, arguments, _ = bad_contents_case
         if self.waits(*arguments):
             pytest.skip("the op waits, and so cannot be captured")
-        refused = pytest.raises(RuntimeError, match=re.escape(f"{self.name}: {message}"))
+        refused = self.refuses(message)
         bad, good = to_device(arguments, "cuda"), to_device(plain, "cuda")
         self.op(*bad)
         torch.cuda.synchronize()

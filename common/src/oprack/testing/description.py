@@ -33,6 +33,7 @@ class Description:
 
     package: ClassVar[ModuleType]
     name: ClassVar[str]
+    reported_as: ClassVar[str] = ""  # In errors, if an internal op goes by another name there.
     # True: gradients match the reference's. False: asking for one is an error. None: an internal
     # op that only runs with autograd off.
     differentiable: ClassVar[bool | None] = True

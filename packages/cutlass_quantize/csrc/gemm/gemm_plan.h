@@ -38,9 +38,6 @@ class GemmCandidates {
   }
 
  private:
-  // Clusters stay within a GPC, which leaves some SMs over.
-  int usable_sms(int cluster) const { return cluster <= 2 ? sm_count_ : sm_count_ - 3 * cluster; }
-
   // Two tiles that need the same weights share them. Over many waves of large tiles, pairs share
   // an operand too. Anywhere else, waiting for each other costs more than it saves.
   Share share_for(const Tile& tile, int64_t down, int64_t across, int split) const {
@@ -53,7 +50,7 @@ class GemmCandidates {
         return Share::kTokens;
     }
     if (shape_.uneven) return Share::kNothing;
-    const bool fits = split == 1 || (split <= 4 && blocks <= usable_sms(2 * split));
+    const bool fits = split == 1 || (split <= 4 && blocks <= usable_sms(sm_count_, 2 * split));
     if (!fits || (tile.swaps_ab() ? across : down) != 2) return Share::kNothing;
     return tile.swaps_ab() ? Share::kTokens : Share::kWeights;
   }
@@ -79,7 +76,7 @@ class GemmCandidates {
     // A short kernel leaves room for the next one to start.
     const bool brief = 2 * tiles > sm_count_ && steps <= 16 && tile.stage_bytes() <= 16 << 10;
     plan.resident = tile.light() && (tiles > sm_count_ || brief) ? 2 : 1;
-    const int sms = usable_sms(plan.cluster());
+    const int sms = usable_sms(sm_count_, plan.cluster());
     const int slots = sms * plan.resident / plan.pair() * plan.pair();
     if (split > 1 && (shape_.uneven || tiles > slots || steps < 2)) return false;
     plan.blocks = shape_.uneven ? slots : std::min<double>(tiles, slots);

@@ -1,8 +1,9 @@
-// One op for each layer that quantizes its input, since the way to an op takes longer than its two
-// launches.
+// One op for each layer, since the way to an op takes longer than its one or two launches.
+#include "oprack/parallel_cpu.h"
 #include "ops/checks.h"
 #include "ops/product.h"
 #include "ops/quantize_tiles.h"
+#include "quantize/reorder.h"
 
 namespace oprack {
 namespace {
@@ -71,6 +72,31 @@ Tensor block_fp8_linear(const Tensor& input, const Tensor& WQ, const Tensor& w_s
   return product.run();
 }
 
+Tensor reordered(Call& call, const Tensor& x, const Tensor& order) {
+  const IndexView columns = call.indices(order, "weight_order");
+  call.check(order.sizes().equals({x.sizes().back()}), "weight_order must have shape [",
+             x.sizes().back(), "], but has shape ", ShapeOf{order});
+  const Tensor result = call.empty(x.sizes(), x.scalar_type());
+  const ReorderColumns p{call.matrix(x), columns, static_cast<uint16_t*>(result.mutable_data_ptr()),
+                         call.errors("weight_order[{0}] is {1}, outside [0, {2})")};
+  call.run([&] { parallel_each(p.jobs(), ReorderColumns::kRows, p); },
+           [&](const auto& gpu) { launch_reorder_columns(gpu, p); });
+  return result;
+}
+
+Tensor int4_linear(const Tensor& input, const Tensor& W, const Tensor& scale, const Tensor& zero,
+                   const OptionalTensor& bias, int64_t group_size, const OptionalTensor& order) {
+  Call call("Int4Linear", input);
+  check_float_rows(call, input, "input");
+  const Int4Weights weights(call, {"the weight", "weight_scale", "weight_zero"}, W, scale, zero,
+                            input.sizes().back(), group_size);
+  const bool is_bf16 = input.scalar_type() == ScalarType::BFloat16;
+  const Tensor x = is_bf16 ? input : call.converted(input, ScalarType::BFloat16);
+  Product product(call, kBf16Int4, order ? reordered(call, x, *order) : x, weights);
+  product.set_bias(bias);
+  return product.run();
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
@@ -79,9 +105,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
   m.def(
       "_block_fp8_linear(Tensor input, Tensor WQ, Tensor w_scale, Tensor? bias, "
       "int block_n, int block_k) -> Tensor");
+  m.def(
+      "_int4_linear(Tensor input, Tensor W, Tensor scale, Tensor zero, Tensor? bias, "
+      "int group_size, Tensor? order=None) -> Tensor");
 }
 OPRACK_IMPL("_fp8_linear", fp8_linear)
 OPRACK_IMPL("_int8_linear", int8_linear)
 OPRACK_IMPL("_block_fp8_linear", block_fp8_linear)
+OPRACK_IMPL("_int4_linear", int4_linear)
 
 }  // namespace oprack

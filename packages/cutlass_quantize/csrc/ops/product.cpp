@@ -5,6 +5,7 @@
 #include "gemm/gemm_plan.h"
 #include "gemm/hopper/launch.h"
 #include "gemm/hopper/ping_pong.h"
+#include "gemm/skinny/skinny.h"
 #include "oprack/environment.h"
 #include "oprack/ops/fp8.h"
 #include "ops/checks.h"
@@ -180,6 +181,10 @@ void Product::run_on_hopper(const Device& gpu) {
     gemm.w.width *= w_.element_size();
     gemm.w.stride *= w_.element_size();
     if (int4_) gemm.int4 = int4_->groups([&](const Tensor& t) { return aligned_rows(call_, t); });
+    if (gemm.policies == kBf16Int4 && gemm.int4.dtype == DType::kBFloat16 && forced_candidate < 0) {
+      const auto plan = plan_skinny_gemm(gemm.m, gemm.n, gemm.k, gpu.sm_count);
+      if (plan) return launch_skinny_gemm(gpu, gemm, *plan);
+    }
     const GemmShape shape{gemm.policies,
                           gemm.m,
                           gemm.n,

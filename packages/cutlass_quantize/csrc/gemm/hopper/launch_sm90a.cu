@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "gemm/hopper/arguments.cuh"
-#include "oprack/launch.cuh"
+#include "gemm/launch.cuh"
 
 namespace oprack {
 namespace {
@@ -45,22 +45,13 @@ CUtensorMap map_of(const Matrix& matrix, int element_bytes, int box_rows, int bo
   return map;
 }
 
-// Each kernel is loaded, and allowed all of an SM's shared memory, at its first use on a device.
+// Each kernel is allowed all of an SM's shared memory.
 const void* ready_kernel(const Gpu& gpu, const Tile& tile) {
   static std::atomic<uint64_t> ready_on[kTileCount];
   const size_t index = std::ranges::find(kTiles, tile) - kTiles;
-  const void* kernel = gemm_kernels[index];
-  if (!(ready_on[index] >> gpu.device & 1)) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    kSharedBytesOfSm - kReservedBytesOfBlock));
-    ready_on[index] |= uint64_t{1} << gpu.device;
-  }
-  return kernel;
-}
-
-// A scale that spans all of k may cover any number of columns; others cover a power of two.
-int shift_for(int columns, int k) {
-  return columns >= k ? 31 : std::countr_zero(unsigned(columns));
+  allow_shared_memory(gpu, gemm_kernels[index], kSharedBytesOfSm - kReservedBytesOfBlock,
+                      ready_on[index]);
+  return gemm_kernels[index];
 }
 
 void describe_scales(GemmArguments& a) {
@@ -125,21 +116,8 @@ void launch_gemm(const Gpu& gpu, const Gemm& p, const GemmPlan& plan) {
   const int room = kSharedBytesOfSm / plan.resident - kReservedBytesOfBlock - tile.stages_at();
   a.stages = clamp(room / (tile.stage_bytes() + a.scale_bytes), 2, kMaxStages);
 
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {unsigned(plan.cluster()), 1, 1};
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(plan.blocks),
-      .blockDim = dim3(tile.threads()),
-      .dynamicSmemBytes =
-          size_t(tile.stages_at() + a.stages * (tile.stage_bytes() + a.scale_bytes)),
-      .stream = stream_of(gpu),
-      .attrs = attributes,
-      .numAttrs = plan.cluster() > 1 ? 2u : 1u};
-  void* arguments[] = {&a};
-  check_cuda(cudaLaunchKernelExC(&config, ready_kernel(gpu, tile), arguments));
+  launch_in_clusters(gpu, ready_kernel(gpu, tile), plan.blocks, plan.cluster(), tile.threads(),
+                     tile.stages_at() + a.stages * (tile.stage_bytes() + a.scale_bytes), a);
 }
 
 }  // namespace oprack

@@ -5,6 +5,7 @@
 
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/wgmma.cuh"
+#include "gemm/int4.cuh"
 #include "oprack/vector.cuh"
 
 namespace oprack {
@@ -27,7 +28,8 @@ struct ToBf16 {
     const auto words = Vector<uint32_t, 4>::load(reinterpret_cast<const uint32_t*>(from));
 #pragma unroll
     for (int i = 0; i < kRegisters; ++i) {
-      __nv_bfloat162 pair = nibbles(__byte_perm(words[i], 0, 0x4440 + threadIdx.x % 4));
+      const uint32_t byte = __byte_perm(words[i], 0, 0x4440 + threadIdx.x % 4);
+      __nv_bfloat162 pair = nibbles_to_bf16(byte * 0x1001);  // The high nibble comes to bit 16.
       if constexpr (std::is_same_v<Scale, BFloat16>) {
         pair = __hfma2(pair, {scale, scale}, {zero, zero});
       } else {
@@ -35,16 +37,6 @@ struct ToBf16 {
       }
       put(i, reinterpret_cast<const uint32_t&>(pair));
     }
-  }
-
-  // Conversions from integers are slow. Instead, q + 8 goes into the low bits of 128, whose last
-  // place is worth 1, and 136 is subtracted. The product puts the high nibble at bit 16.
-  __device__ __forceinline__ static __nv_bfloat162 nibbles(uint32_t byte) {
-    const uint32_t offsets = 0x43084308;
-    uint32_t bits = byte * 0x1001;
-    asm("lop3.b32 %0, %0, 0x000f000f, %1, 0x6a;" : "+r"(bits) : "r"(offsets));  // (a & b) ^ c
-    return __hsub2(reinterpret_cast<const __nv_bfloat162&>(bits),
-                   reinterpret_cast<const __nv_bfloat162&>(offsets));
   }
 };
 

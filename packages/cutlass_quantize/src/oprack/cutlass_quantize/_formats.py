@@ -16,7 +16,7 @@ Format = Literal["fp8", "block_fp8", "int8", "int4"]
 FORMATS = get_args(Format)
 BLOCK_SIZE = 128, 128
 _FP8, _BLOCK_FP8 = ops._fp8_linear.default, ops._block_fp8_linear.default
-_INT8, _INT4 = ops._int8_linear.default, ops.bf16i4bf16_rowwise.default
+_INT8, _INT4 = ops._int8_linear.default, ops._int4_linear.default
 
 
 class Weights(NamedTuple):
@@ -171,13 +171,9 @@ class _Int4Groups(_FrozenLinear):
         return (*stored, buffers["weight_order"]) if "weight_order" in buffers else stored
 
     def _multiply(self, x: Tensor, bias: Tensor | None, *stored: Tensor) -> Tensor:
-        *leading, width = x.shape
-        if width != self.in_features:  # One more or less could fit the packed weight.
-            raise ValueError(f"the input has {width} features, not {self.in_features}")
-        if len(stored) > 3:
-            x, stored = x.index_select(-1, stored[3]), stored[:3]
-        out = call(_INT4, x, *stored, bias, self.group_size)
-        return out if len(leading) == 1 else out.view(*leading, self.out_features)
+        if x.shape[-1] != self.in_features:  # One more or less could fit the packed weight.
+            raise ValueError(f"the input has {x.shape[-1]} features, not {self.in_features}")
+        return call(_INT4, x, *stored[:3], bias, self.group_size, *stored[3:])
 
     def _dequantize(self, dtype: torch.dtype, *stored: Tensor) -> Tensor:
         codes, scale, zero, *order = stored

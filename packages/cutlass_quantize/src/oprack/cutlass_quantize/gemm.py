@@ -157,6 +157,7 @@ register_products(
     "_fp8_linear",
     "_int8_linear",
     "_block_fp8_linear",
+    "_int4_linear",
     "_f8f8bf16_rowwise_batched",
     "f8f8bf16_rowwise_grouped_stacked",
     "f8f8bf16",
