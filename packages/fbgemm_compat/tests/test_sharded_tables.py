@@ -131,3 +131,27 @@ def test_a_grad_scaler_and_freezing(torchrec, shard, features, device):
         pooled = model(features(["f"], [2])).wait().values()
     (pooled * head).sum().backward()
     torch.testing.assert_close(table(model), expected)
+
+
+def test_the_default_planner_caches_a_table_that_does_not_fit(torchrec, features, device):
+    from torchrec.distributed import DistributedModelParallel, planner, sharding_plan
+
+    if device == "cpu":
+        pytest.skip("the cache needs a GPU")
+    rows, allowed = 2_000_000, 400 << 20
+    config = torchrec.EmbeddingBagConfig(rows, 128, "t", feature_names=["f"])
+    module = torchrec.EmbeddingBagCollection([config], device=META)
+    topology = planner.Topology(world_size=1, compute_device="cuda", hbm_cap=allowed)
+    chooser = planner.EmbeddingShardingPlanner(topology, batch_size=4096)
+    plan = chooser.plan(module, sharding_plan.get_default_sharders())
+    assert plan.plan[""]["t"].compute_kernel == "fused_uvm_caching"
+    (choice,) = chooser._best_plan
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model = DistributedModelParallel(module, device=torch.device(device, 0), plan=plan)
+    ids = list(range(0, rows, 500))
+    expected = table(model)[::500].cpu() - 0.01
+    model(features(["f"], ids)).wait().values().sum().backward()
+    assert torch.cuda.max_memory_allocated() - before <= choice.total_storage.hbm
+    torch.testing.assert_close(table(model)[::500].cpu(), expected)

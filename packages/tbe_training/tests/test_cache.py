@@ -10,7 +10,7 @@ from tbe_twin import ADAM, FUSED, batch_for, build, name_of
 from oprack import tbe_training
 from oprack.tbe_training import BoundsCheckMode, PoolingMode, SparseType
 from oprack.testing import assert_same_bits
-from oprack.testing.memory import with_growing_memory
+from oprack.testing.memory import resident_bytes, with_growing_memory
 
 
 @pytest.mark.parametrize("optimizer", FUSED, ids=name_of)
@@ -199,7 +199,10 @@ def test_tables_larger_than_the_gpu_memory_allowed():
     rows, total = 80_000_000, torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, 8e9 / total))
     try:
-        module = build([(rows, 128)], "cached", optimizer=tbe_training.EmbOptimType.EXACT_SGD)
+        Pair("cuda").train()  # So that the libraries have been loaded.
+        at_first = resident_bytes()
+        sgd = tbe_training.EmbOptimType.EXACT_SGD
+        module = build([(rows, 128)], "cached", optimizer=sgd, cache_load_factor=0.05)
         (table,) = module.split_embedding_weights()
         ids = torch.arange(rows - 1, 0, -80, device="cuda")
         offsets, before = torch.arange(len(ids) + 1, device="cuda"), table[ids - 39]
@@ -207,5 +210,6 @@ def test_tables_larger_than_the_gpu_memory_allowed():
             module(ids - shift, offsets).sum().backward()
         assert module.cache_statistics().bytes_written > 0
         torch.testing.assert_close(table[ids - 39], before - 0.1)
+        assert 0.95 < (resident_bytes() - at_first) / table.nbytes < 1.05
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -12,6 +12,7 @@ import torch
 from tbe_cached import MIXED, SHAPES, Pair, build_cached
 from tbe_twin import ADAM, batch_for, build, stored
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from oprack.tbe_training import _family, _storage
 from oprack.testing import assert_same_bits
@@ -181,7 +182,7 @@ def test_a_state_dict_outlives_its_module(pair):
 
 def test_a_moving_average(pair):
     averaged = [
-        torch.optim.swa_utils.AveragedModel(each, use_buffers=True)
+        AveragedModel(each, multi_avg_fn=get_ema_multi_avg_fn(0.35), use_buffers=True)
         for each in (pair.cached, pair.plain)
     ]
     if pair.plain.use_cpu:  # A copy has no cache there, and other buffers.

@@ -36,6 +36,10 @@ def _host_bytes_in_use() -> int:
     return usage.field4 + usage.field7 + 32 * sys.getallocatedblocks()  # Mapped, heap and Python.
 
 
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
 def assert_no_growth(call: Callable[[], object], device: str) -> None:
     def run(calls: int) -> tuple[int, int]:
         for _ in range(calls):

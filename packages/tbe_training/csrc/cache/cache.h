@@ -60,7 +60,7 @@ struct Cache {
   uint8_t* dirty;
   CacheCounters* counters;
   CachedFamily families[3];
-  int64_t entries, lines;
+  int64_t entries, lines, stored_values;
 
   OPRACK_HOST_DEVICE const CachedTable& table_of(RowKey row) const { return tables[row.table()]; }
   OPRACK_HOST_DEVICE int32_t& entry_of(RowKey row) const {

@@ -18,10 +18,10 @@ struct Flush {
     return first < values.end && values.begin < first + cache.table_of(row).width;
   }
 
-  OPRACK_HOST_DEVICE int64_t transfer_count() const { return cache.lines; }
-  OPRACK_HOST_DEVICE Transfer transfer(int64_t line) const {
+  OPRACK_HOST_DEVICE int64_t transfer_count(Direction) const { return cache.lines; }
+  OPRACK_HOST_DEVICE Transfer transfer(Direction, int64_t line) const {
     if (!cache.dirty[line] || !covers(cache.rows[line])) return {};
-    return {line, cache.rows[line], {}};
+    return {cache.rows[line], line};
   }
 };
 
@@ -29,7 +29,6 @@ struct CleanLines : Flush {
   OPRACK_HOST_DEVICE void operator()(int64_t line) const {
     const RowKey row = cache.rows[line];
     if (!covers(row)) return;
-    if (cache.dirty[line]) fetch_add(cache.counters->bytes_written, cache.bytes_of(row));
     cache.dirty[line] = false;
     if (!evicts) return;
     cache.entry_of(row) = kAbsent;
@@ -40,7 +39,7 @@ struct CleanLines : Flush {
 
 template <typename Each>
 void flush_cache(const Flush& p, const TransferPlan& plan, const Each& each) {
-  transfer_rows(p, plan, each);
+  transfer_rows<kWriteBack>(p, plan, each);
   each(p.cache.lines, CleanLines{p});
 }
 

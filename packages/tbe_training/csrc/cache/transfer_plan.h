@@ -5,21 +5,25 @@
 
 namespace oprack {
 
-inline constexpr int kCacheThreads = 512;  // In a block.
+inline constexpr int kTransferThreads = 1024;  // In a block.
+inline constexpr int kTransferDepth = 4;       // The rows that each group of lanes has in flight.
 
 struct TransferPlan {
   int piece_bytes;  // What a thread moves at once.
   int lanes;        // For one row.
+  int64_t max_width;
   int64_t threads;
 };
 
-// A link of 50 GB/s with a latency of 2 µs needs 100 kB in flight, and 24 blocks hold twice that. A
-// prefetch takes no more, and so leaves the other SMs to the dense model.
-inline TransferPlan plan_transfer(int piece_bytes, int64_t widest_bytes, int64_t most_rows,
-                                  bool prefetches, int sm_count) {
-  const int lanes = power_of_two_within(widest_bytes / piece_bytes, 1, kWarp);
-  const int64_t blocks = prefetches ? std::min(24, sm_count) : 2 * sm_count;
-  return {piece_bytes, lanes, std::min(blocks * kCacheThreads, most_rows * lanes)};
+// On an H200, an SM writes 8 GB/s to the host, and eight fill the link. More would reach into too
+// many pages at once, and a prefetch would take them from the dense model.
+inline constexpr int kFillBlocks = 8;
+
+inline TransferPlan plan_transfer(int piece_bytes, int64_t max_width, int value_bytes,
+                                  int64_t most_rows, int64_t blocks) {
+  const int lanes = power_of_two_within(max_width * value_bytes / piece_bytes, 1, kWarp);
+  return {piece_bytes, lanes, max_width,
+          std::min(blocks * kTransferThreads, ceil_div(most_rows, kTransferDepth) * lanes)};
 }
 
 }  // namespace oprack

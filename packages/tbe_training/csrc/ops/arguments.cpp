@@ -38,7 +38,9 @@ Cache checked_cache(const Call& call, const CacheArguments& arguments) {
         " has the wrong shape ", ShapeOf{tensor});
     to = static_cast<T*>(tensor.mutable_data_ptr());
   };
-  Cache cache{.entries = arguments.directory.numel(), .lines = arguments.dirty.numel()};
+  Cache cache{.entries = arguments.directory.numel(),
+              .lines = arguments.dirty.numel(),
+              .stored_values = arguments.stored_weights.numel()};
   data(cache.tables, arguments.cached_tables, "cached_tables", ScalarType::Long,
        call.check_rows(arguments.cached_tables, "cached_tables"));
   data(cache.directory, arguments.directory, "directory", ScalarType::Int, cache.entries);

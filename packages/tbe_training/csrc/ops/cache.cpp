@@ -5,15 +5,14 @@
 namespace oprack {
 namespace {
 
-TransferPlan transfer_plan(const Call& call, const Cache& cache, int64_t width_divisor,
-                           int64_t max_width, int64_t most_rows, bool prefetches) {
+TransferPlan transfer_plan(const Cache& cache, int64_t width_divisor, int64_t max_width,
+                           int64_t most_rows, int blocks) {
   const int bytes = cache.families[0].value_bytes;
   int piece_bytes = widest_access(width_divisor * bytes);
   for (const CachedFamily& family : cache.families) {
     piece_bytes = widest_access(piece_bytes, family.stored, family.cached);
   }
-  return plan_transfer(piece_bytes, max_width * bytes, most_rows, prefetches,
-                       std::max(call.gpu().sm_count, 1));
+  return plan_transfer(piece_bytes, max_width, bytes, most_rows, blocks);
 }
 
 struct FillArguments : ArgumentGroup {
@@ -25,11 +24,16 @@ void fill(const TableArguments& tables, const BatchArguments& batch, const Cache
   Call call(kModule, tables.weights);
   const Inputs in(call, tables, batch, cache);
   Fill p{*in.cache, in.tables, in.batch, options.prefetches};
-  if (p.most_misses() == 0) return;
-  p.misses = call.scratch<Miss>(p.most_misses() + 1);
-  p.miss_count = &p.misses[p.most_misses()].line;
-  const TransferPlan plan = transfer_plan(call, p.cache, in.tables.width_divisor,
-                                          in.tables.max_width, p.most_misses(), p.prefetches);
+  const int64_t most = p.most_misses();
+  if (most == 0) return;
+  call.check(most <= UINT32_MAX, "cached tables cannot take ", most, " ids; split the batch");
+  p.counts = reinterpret_cast<FillCounts*>(
+      call.scratch<char>(sizeof(FillCounts) + most * (sizeof(Transfer) + 2 * sizeof(uint32_t))));
+  p.misses = reinterpret_cast<Transfer*>(p.counts + 1);
+  p.leaving_misses = reinterpret_cast<uint32_t*>(p.misses + most);
+  p.arriving_lines = p.leaving_misses + most;
+  const TransferPlan plan =
+      transfer_plan(p.cache, in.tables.width_divisor, in.tables.max_width, most, kFillBlocks);
   call.run([&] { fill_cpu(p, plan); }, [&](const auto& gpu) { launch_fill(gpu, p, plan); });
 }
 
@@ -44,8 +48,9 @@ struct FlushArguments : ArgumentGroup {
 void flush(const CacheArguments& cache, const FlushArguments& options) {
   Call call(kModule, cache.cached_weights);
   const Flush p{checked_cache(call, cache), {options.begin, options.end}, options.evicts};
+  const int blocks = std::max(call.gpu().sm_count, 1);  // It mostly searches.
   const TransferPlan plan =
-      transfer_plan(call, p.cache, options.width_divisor, options.max_width, p.cache.lines, false);
+      transfer_plan(p.cache, options.width_divisor, options.max_width, p.cache.lines, blocks);
   call.run([&] { flush_cpu(p, plan); }, [&](const auto& gpu) { launch_flush(gpu, p, plan); });
 }
 
