@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from ._layout import Layout
 from ._runtime import fake
@@ -79,6 +80,27 @@ class TableStorage(nn.Module):
                 "initialize_weights, assign_embedding_weights or load_state_dict"
             )
         return self.weights_host if self.use_cpu else self.weights_dev
+
+    def _other_tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """What else a lookup takes. `getattr` on a module would be a fifth of a small call."""
+        if not is_scripting():
+            held: Any = self._buffers
+            return (
+                held["weights_uvm"],
+                held["index_remappings_array"],
+                held["_features"],
+                held["_formats"],
+                held["_labels"],
+                held["bounds_check_warning"],
+            )
+        return (
+            self.weights_uvm,
+            self.index_remappings_array,
+            self._features,
+            self._formats,
+            self._labels,
+            self.bounds_check_warning,
+        )
 
     def _rows(self) -> list[Tensor]:
         return _views(self._near_weights(), self.weights_uvm, self._extents)

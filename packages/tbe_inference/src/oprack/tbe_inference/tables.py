@@ -259,13 +259,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(SavedTables):
             indices, offsets = indices.to(weights.device), offsets.to(weights.device)
             if per_sample_weights is not None:
                 per_sample_weights = per_sample_weights.to(weights.device)
+        pinned, remappings, features, formats, labels, bad_count = self._other_tensors()
         arguments = (
             weights,
-            self.weights_uvm,
-            self.index_remappings_array,
-            self._features,
-            self._formats,
-            self._labels,
+            pinned,
+            remappings,
+            features,
+            formats,
+            labels,
             self._summary,
             indices,
             offsets,
@@ -277,7 +278,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(SavedTables):
         if not is_scripting():  # noqa: SIM102 (TorchScript skips only a whole `if`.)
             if is_exporting():
                 return torch.ops.oprack._int_nbit_lookup(*arguments)
-        return torch.ops.oprack._int_nbit_forward(*arguments, self.bounds_check_warning)
+        return torch.ops.oprack._int_nbit_forward(*arguments, bad_count)
 
     def extra_repr(self) -> str:
         tables = [f"{each.rows}x{each.width} {each.row_type.name}" for each in self._layout.tables]
