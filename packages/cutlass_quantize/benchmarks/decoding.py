@@ -1,24 +1,28 @@
 """Tokens a second of `generate`, with a static cache, on a model of Llama 3 8B's layer sizes."""
 
 import argparse
-import copy
 import json
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig, StaticCache
 
-from oprack.bench.report import describe_run, markdown
+from oprack.bench import timing
+from oprack.bench.report import decoding_table, describe_run
+from oprack.bench.workers import Worker
 from oprack.cutlass_quantize import Int4Linear, quantize_model
 
 SIZES: dict[str, Any] = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128_256}
-BATCHES, PROMPT, TOKENS, ROUNDS = (1, 16), 32, 64, 3
-PEER = "transformers' block FP8"
+PROMPT, BATCHES, TOKENS = 32, (1, 16), {"compiled": 64, "eager": 16}
+CASES = {f"{way}, batch {batch}": (way, batch) for way in TOKENS for batch in BATCHES}
+SHUFFLED, PEER = "int4, desc_act", "transformers' block FP8"
+# Every published format comes to one of these.
+MODELS = "bf16", "fp8", "block_fp8", "int8", "int4", SHUFFLED, PEER
 
 
 def with_shuffled_inputs(model: Any) -> Any:
@@ -31,52 +35,83 @@ def with_shuffled_inputs(model: Any) -> Any:
     return model
 
 
-def models(plain: Any) -> Iterator[tuple[str, Any]]:
-    """Every published format comes to one of these."""
-    yield "bf16", plain
-    yield "fp8", quantize_model(copy.deepcopy(plain), "fp8")
-    yield "int8", quantize_model(copy.deepcopy(plain), "int8")
-    yield "int4", (model := quantize_model(copy.deepcopy(plain), "int4"))
-    yield "int4, desc_act", with_shuffled_inputs(model)
-    yield "block_fp8", (model := quantize_model(copy.deepcopy(plain), "block_fp8"))
+def without_oprack(model: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         config = json.loads((file := Path(folder, "config.json")).read_text())
         del config["quantization_config"]["saved_by"]
         file.write_text(json.dumps(config))
-        try:
-            model = AutoModelForCausalLM.from_pretrained(folder, device_map=plain.device)
-            tokens_per_second(model, 1, compiles=False)
-        except Exception as error:  # It downloads its kernels, and fails in many ways without.
-            print(f"{PEER} does not run here: {error}")
-        else:
-            yield PEER, model
+        return AutoModelForCausalLM.from_pretrained(folder, device_map=model.device)
 
 
-def tokens_per_second(model: Any, batch: int, compiles: bool) -> float:
-    """Without the prompt's time."""
-    prompt = torch.randint(1000, (batch, PROMPT), device=model.device)
+def build(name: str, layers: int) -> Any:
+    if name == SHUFFLED:
+        return with_shuffled_inputs(build("int4", layers))
+    if name == PEER:
+        return without_oprack(build("block_fp8", layers))
+    config = LlamaConfig(**SIZES, num_hidden_layers=layers, num_key_value_heads=8)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
+    return model if name == "bf16" else quantize_model(model, name)  # type: ignore[arg-type]
 
-    def seconds(tokens: int) -> float:
+
+class Decoder:
+    def __init__(self, name: str, layers: int) -> None:
+        self.model = build(name, layers)
+        # With a new cache for each call, `generate` would record its CUDA graph anew.
+        length = PROMPT + max(TOKENS.values()) + 1
+        self.caches = {batch: StaticCache(self.model.config, length) for batch in BATCHES}
+        torch.cuda.empty_cache()
+
+    def generate(self, way: str, batch: int, tokens: int) -> float:
+        """Return the seconds that it takes."""
+        prompt = torch.randint(1000, (batch, PROMPT), device=self.model.device)
+        self.caches[batch].reset()  # type: ignore[no-untyped-call]
         start = time.perf_counter()
-        model.generate(
+        self.model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             min_new_tokens=tokens,
             max_new_tokens=tokens,
             do_sample=False,
             pad_token_id=0,
-            cache_implementation="static",
-            disable_compile=not compiles,
+            past_key_values=self.caches[batch],
+            compile_config=CompileConfig(dynamic=False),
+            disable_compile=way == "eager",
         ).cpu()
         return time.perf_counter() - start
 
-    torch.compiler.reset()
-    times = [seconds(TOKENS + 1) - seconds(1) for _ in range(2 + ROUNDS)]
-    return batch * TOKENS / statistics.median(times[2:])
+    def seconds_per_token(self, way: str, batch: int) -> float:
+        """Without the prompt's time."""
+        whole = self.generate(way, batch, TOKENS[way] + 1)
+        return (whole - self.generate(way, batch, 1)) / (batch * TOKENS[way])
+
+    def warm_up(self) -> None:
+        for case in CASES.values():
+            self.seconds_per_token(*case)
+
+
+def race(workers: dict[str, Worker], rounds: int) -> dict[str, dict[str, float]]:
+    rates: dict[str, dict[str, float]] = {}
+    for name, worker in workers.items():
+        try:
+            worker.result()
+            rates[name] = {}
+        except EOFError:
+            if name != PEER:
+                raise
+            print(f"{PEER} does not run here. It downloads its kernels.")
+    for case, given in CASES.items():
+        timers: dict[str, timing.Timer] = {
+            name: partial(workers[name].ask, "seconds_per_token", *given) for name in rates
+        }
+        for name, seconds in timing.medians(timers, rounds).items():
+            rates[name][case] = 1 / seconds
+    return rates
 
 
 def plot(record: dict[str, Any], path: Path) -> None:
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     rates = dict(record["tokens a second"])
@@ -86,33 +121,25 @@ def plot(record: dict[str, Any], path: Path) -> None:
         axes.axvline(1, color="black")
         axes.set(title=case, xlabel="Speed over bf16")
     figure.suptitle(record["device"])
-    figure.savefig(path)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "oprack"}):
+        figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--json", type=Path, default="decoding.json", help="a chart goes beside it")
+    parser.add_argument("--rounds", type=int, default=5, help="samples per model (default 5)")
     options = parser.parse_args()
-    config = LlamaConfig(**SIZES, num_hidden_layers=options.layers, num_key_value_heads=8)
-    with torch.device("cuda"):
-        plain = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
-    cases = {
-        f"{way}, batch {batch}": (batch, way == "compiled")
-        for way in ("compiled", "eager")
-        for batch in BATCHES
-    }
-    rates: dict[str, dict[str, float]] = {}
+    with ExitStack() as stack:  # The models compile side by side, and then take turns.
+        workers = {
+            name: stack.enter_context(closing(Worker(partial(Decoder, name, options.layers))))
+            for name in MODELS
+        }
+        rates = race(workers, options.rounds)
     record = describe_run() | {"layers": options.layers, "tokens a second": rates}
-    for name, model in models(plain):
-        rates[name] = {case: tokens_per_second(model, *given) for case, given in cases.items()}
-        options.json.write_text(json.dumps(record, indent=1))
-        vars(model).pop("_compiled_call", None)  # A copy would keep calling this model.
-    rows = [
-        [name, *(f"{each[case]:.0f} ({each[case] / rates['bf16'][case]:.2f}x)" for case in cases)]
-        for name, each in rates.items()
-    ]
-    print(markdown(["Tokens a second", *cases], rows, 1))
+    options.json.write_text(json.dumps(record, indent=1))
+    print(decoding_table(record))
     plot(record, options.json.with_suffix(".svg"))
 
 

@@ -7,68 +7,48 @@ The two cannot share a process, so each has a worker, and the workers take turns
 
 import argparse
 import json
-import multiprocessing
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
-from client_workloads import UNLIKE_SIDES, WORKLOADS
+from client_workloads import UNLIKE_SIDES, WORKLOADS, Workload
 
 from oprack.bench import timing
 from oprack.bench.report import describe_run
+from oprack.bench.workers import Worker
 from oprack.core.provider import SWITCH, fbgemm_provider
 
 SWITCH_VALUES = {"oprack": "1", "FBGEMM": "0"}
 
 
-def serve(side: str, name: str, pipe: Connection) -> None:
-    """Build a workload, and then call the methods that are asked for."""
+def build(side: str, name: str) -> Workload:
     os.environ[SWITCH] = SWITCH_VALUES[side]
     if fbgemm_provider() != side:
         raise SystemExit(f"{side} is not installed, or its switch has no effect")
-    workload = WORKLOADS[name]()
-    pipe.send(workload.warm_up())
-    while True:
-        pipe.send(getattr(workload, pipe.recv())())
+    return WORKLOADS[name]()
 
 
-@contextmanager
-def worker(side: str, name: str) -> Iterator[Connection]:
+def worker(side: str, name: str) -> closing[Worker]:
     """A new process for each workload, so that none finds another's memory."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=serve, args=(side, name, theirs))
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        process.terminate()
-        process.join()
+    return closing(Worker(partial(build, side, name)))
 
 
-def ask(pipe: Connection, request: str) -> Any:
-    pipe.send(request)
-    return pipe.recv()
-
-
-def race(name: str, pipes: dict[str, Connection], rounds: int) -> dict[str, Any]:
-    results = {side: pipe.recv() for side, pipe in pipes.items()}
+def race(name: str, workers: dict[str, Worker], rounds: int) -> dict[str, Any]:
+    results = {side: each.result() for side, each in workers.items()}
     ours, theirs = results.values()
     if name != UNLIKE_SIDES and not abs(ours - theirs) <= 0.01 * abs(theirs):
         raise AssertionError(f"{name}: the results differ: {results}")
-    timers: dict[str, Callable[[], float]] = {s: partial(ask, p, "time") for s, p in pipes.items()}
+    timers: dict[str, Callable[[], float]] = {s: partial(w.ask, "time") for s, w in workers.items()}
     times = timing.medians(timers, rounds)
-    details = {side: ask(pipe, "details") for side, pipe in pipes.items()}
+    details = {side: each.ask("details") for side, each in workers.items()}
     print(f"\n{name}: {times['FBGEMM'] / times['oprack']:.2f}x\n{'':44}oprack  FBGEMM")
-    record = {side: {"step, us": times[side], **details[side]} for side in pipes}
+    record = {side: {"step, us": times[side], **details[side]} for side in workers}
     for label in record["oprack"]:
-        print(f"  {label:40}", *(f"{record[side][label]:7.0f}" for side in pipes), flush=True)
+        print(f"  {label:40}", *(f"{record[side][label]:7.0f}" for side in workers), flush=True)
     return record
 
 

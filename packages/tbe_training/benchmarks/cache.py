@@ -5,7 +5,6 @@ Every batch is new, so the usual harness, which rotates over a few, does not ser
 
 import argparse
 import json
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from oprack import tbe_training
 from oprack.bench import find_peer, id_sampler
-from oprack.bench.report import markdown
+from oprack.bench.report import cache_table, describe_run
 
 WARM_UP, STEPS, LOAD_FACTOR = 40, 40, 0.1
 
@@ -101,15 +100,19 @@ class Training:
 
 
 def dense_model(duration: float) -> Callable[[], object]:
-    """Matrix products that take about so long."""
+    """Matrix products that take about so long, as a CUDA graph, so that the host keeps ahead."""
     x = torch.randn(2048, 2048, dtype=torch.bfloat16, device="cuda")
 
-    def multiply(count: int) -> None:
-        for _ in range(count):
-            x @ x
+    def products(count: int) -> Callable[[], object]:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(count):
+                x @ x
+        return lambda held=x: graph.replay()  # type: ignore[misc]
 
-    each = min(seconds(lambda: multiply(50)) for _ in range(3)) / 50
-    return lambda: multiply(max(1, round(duration / each)))
+    x @ x  # cuBLAS cannot start up in a capture.
+    trial = products(50)
+    each = min(seconds(trial) for _ in range(3)) / 50
+    return products(max(1, round(duration / each)))
 
 
 def measure(w: Workload, rate: float) -> dict[str, float]:
@@ -134,17 +137,15 @@ def measure(w: Workload, rate: float) -> dict[str, float]:
         error = 1e-4 * (name == "FBGEMM")
         torch.testing.assert_close(output, expected, rtol=error, atol=error)
 
-    transfers = (found["cached, us"] - found["DEVICE, us"]) / 1e6
-    dense, times = dense_model(transfers), []
-    for prefetches in (False, True):
-        module = None
-        module = build(tbe_training, w, "MANAGED_CACHING")
-        times.append(training.step_seconds(module, dense, prefetches))
+    # The host bounds a lone DEVICE step, so the transfers' time is taken again beside the model.
+    dense = dense_model((found["cached, us"] - found["DEVICE, us"]) / 1e6)
+    on_device = Training(w).step_seconds(build(tbe_training, w, "DEVICE"), dense)
+    plain, prefetching = (Training(w).step_seconds(module, dense, each) for each in (False, True))
     busier = max(counts.bytes_read, counts.bytes_written) / STEPS
     return found | {
         "hit rate": counts.hit_rate,
         "share of the link": busier / rate / (found["cached, us"] / 1e6),
-        "hidden by prefetching": (times[0] - times[1]) / transfers,
+        "hidden by prefetching": (plain - prefetching) / (plain - on_device),
     }
 
 
@@ -152,14 +153,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default="cache.json", help="where results go")
     path, rate = parser.parse_args().json, link_rate()
-    results = {name: measure(w, rate) for name, w in WORKLOADS.items()}
-    record = {"device": torch.cuda.get_device_name(), "link, GB/s": rate / 1e9, "rows": results}
-    path.write_text(json.dumps(record, indent=1))
-    rows = [[key, *(f"{each[key]:.2f}" for each in results.values())] for key in results["hot"]]
-    print(markdown(["", *results], rows, 1))
-    if "FBGEMM, us" in results["hot"]:
-        ratios = [each["FBGEMM, us"] / each["cached, us"] for each in results.values()]
-        print(f"The geometric mean is {statistics.geometric_mean(ratios):.2f}x FBGEMM.")
+    results: dict[str, dict[str, float]] = {}
+    record = describe_run() | {"link, GB/s": rate / 1e9, "rows": results}
+    for name, workload in WORKLOADS.items():
+        results[name] = measure(workload, rate)
+        path.write_text(json.dumps(record, indent=1))
+    print(cache_table(record))
 
 
 if __name__ == "__main__":

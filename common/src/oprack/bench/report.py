@@ -98,3 +98,30 @@ def tables(results: list[Result], suffix: str = "") -> str:
         parts += [_table(counted)] if counted else []
         parts += ["These rows are not part of the mean.", _table(others)] if others else []
     return "\n\n".join(parts) + "\n"
+
+
+def cache_table(record: dict[str, Any]) -> str:
+    """For the JSON of tbe_training's benchmarks/cache.py."""
+    results = record["rows"]
+    keys = next(iter(results.values()))
+    rows = [
+        [key, *(format(each[key], ".0f" if "," in key else ".0%") for each in results.values())]
+        for key in keys
+    ]
+    summary = ""
+    if "FBGEMM, us" in keys:
+        ratios = [each["FBGEMM, us"] / each["cached, us"] for each in results.values()]
+        rows.append(["ratio against FBGEMM", *map(_ratio, ratios)])
+        summary = f"\n\nThe geometric mean is {_ratio(statistics.geometric_mean(ratios))} FBGEMM."
+    return markdown(["", *results], rows, 1) + summary
+
+
+def decoding_table(record: dict[str, Any]) -> str:
+    """For the JSON of cutlass_quantize's benchmarks/decoding.py."""
+    rates = record["tokens a second"]
+    plain = rates["bf16"]
+    rows = [
+        [name, *(f"{each[case]:.0f} ({_ratio(each[case] / plain[case])})" for case in plain)]
+        for name, each in rates.items()
+    ]
+    return markdown(["Tokens a second", *plain], rows, 1)
