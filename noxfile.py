@@ -176,7 +176,7 @@ def release(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Rewrite the generated files: ci/api.json, the wheels' references and the results."""
-    install_oprack(session, PACKAGES, "test")
+    install_oprack(session, PACKAGES, "test", "clients")
     for script in ("api_snapshot", "reference", "results"):
         session.run("python", f"ci/{script}.py")
 

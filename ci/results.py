@@ -9,7 +9,14 @@ from typing import Any
 
 from oprack.bench.chart import save_chart
 from oprack.bench.race import Result
-from oprack.bench.report import RIVALS, geometric_means, markdown, tables
+from oprack.bench.report import (
+    RIVALS,
+    cache_table,
+    decoding_table,
+    geometric_means,
+    markdown,
+    tables,
+)
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -98,6 +105,13 @@ def page() -> str:
         "## Whole jobs",
         origin(clients) + " Each pair is oprack's figure and then FBGEMM's.",
         jobs(clients),
+        "## Tables in host memory",
+        origin(load("cache")),
+        cache_table(load("cache")),
+        "## Decoding",
+        origin(load("decoding")),
+        decoding_table(load("decoding")),
+        "![Each format's tokens a second over bf16's](decoding.svg)",
         "## Losses",
         "These are all the rows on this page in which a rival is quicker.",
         losses(clients, results_of(gpu), results_of(cpu)),
@@ -129,5 +143,6 @@ if __name__ == "__main__":
     (DOCS / "results.md").write_text(page(), encoding="utf-8")
     (ROOT / "README.md").write_text(readme(), encoding="utf-8")
     save_chart(results_of(load("gpu")), load("gpu")["device"], DOCS / "speed.svg")
-    sweep = runpy.run_path(str(ROOT / "packages/cutlass_quantize/benchmarks/sweep.py"))
-    sweep["plot"](load("sweep"), DOCS / "gemm_sweep.svg")
+    for name, chart in [("sweep", "gemm_sweep.svg"), ("decoding", "decoding.svg")]:
+        script = runpy.run_path(str(ROOT / f"packages/cutlass_quantize/benchmarks/{name}.py"))
+        script["plot"](load(name), DOCS / chart)
