@@ -4,6 +4,7 @@ import argparse
 import json
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -91,7 +92,8 @@ class Decoder:
             self.seconds_per_token(*case)
 
 
-def race(workers: dict[str, Worker], rounds: int) -> dict[str, dict[str, float]]:
+def race(workers: dict[str, Worker], rounds: int) -> Iterator[dict[str, dict[str, float]]]:
+    """Yield the rates so far after each case, since a long run may be stopped."""
     rates: dict[str, dict[str, float]] = {}
     for name, worker in workers.items():
         try:
@@ -107,7 +109,7 @@ def race(workers: dict[str, Worker], rounds: int) -> dict[str, dict[str, float]]
         }
         for name, seconds in timing.medians(timers, rounds).items():
             rates[name][case] = 1 / seconds
-    return rates
+        yield rates
 
 
 def plot(record: dict[str, Any], path: Path) -> None:
@@ -136,9 +138,10 @@ def main() -> None:
             name: stack.enter_context(closing(Worker(partial(Decoder, name, options.layers))))
             for name in MODELS
         }
-        rates = race(workers, options.rounds)
-    record = describe_run() | {"layers": options.layers, "tokens a second": rates}
-    options.json.write_text(json.dumps(record, indent=1))
+        record = describe_run() | {"layers": options.layers}
+        for rates in race(workers, options.rounds):
+            record["tokens a second"] = rates
+            options.json.write_text(json.dumps(record, indent=1))
     print(decoding_table(record))
     plot(record, options.json.with_suffix(".svg"))
 
