@@ -181,8 +181,10 @@ def test_a_state_dict_outlives_its_module(pair):
 
 
 def test_a_moving_average(pair):
+    # On a GPU, torch's default average refuses integer buffers.
+    average = None if pair.plain.use_cpu else get_ema_multi_avg_fn(0.35)
     averaged = [
-        AveragedModel(each, multi_avg_fn=get_ema_multi_avg_fn(0.35), use_buffers=True)
+        AveragedModel(each, multi_avg_fn=average, use_buffers=True)
         for each in (pair.cached, pair.plain)
     ]
     if pair.plain.use_cpu:  # A copy has no cache there, and other buffers.
