@@ -7,7 +7,8 @@
 
 namespace oprack {
 
-// 96 bits of a sum, and the tag of the launch that posted it, moved in one 16-byte access.
+// 96 bits of a sum, and the tag of the launch that posted it, moved in one 16-byte access. PTX
+// makes that atomic for the type b128, and not for a vector of two words.
 struct alignas(16) TileState {
   uint64_t low;
   uint64_t high_and_tag;
@@ -16,9 +17,10 @@ struct alignas(16) TileState {
   __device__ void post(Sum sum, uint32_t tag) {
     uint64_t words[2] = {};
     std::memcpy(words, &sum, sizeof(Sum));
-    asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(this), "l"(words[0]),
-                 "l"(words[1] << 32 | tag)
-                 : "memory");
+    asm volatile(
+        "{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.gpu.global.b128 [%0], both; }" ::
+        "l"(this), "l"(words[0]), "l"(words[1] << 32 | tag)
+        : "memory");
   }
 
   // Blocks start in order, so the sender is running or done.
@@ -26,7 +28,7 @@ struct alignas(16) TileState {
   __device__ Sum await(uint32_t tag) const {
     int64_t words[2];
     do {
-      asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+      asm volatile("{ .reg .b128 both; ld.relaxed.gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
                    : "=l"(words[0]), "=l"(words[1])
                    : "l"(this)
                    : "memory");
