@@ -196,6 +196,11 @@ class TestInvert(SparseOp):
                 (long.where(long != 7, 9),),
                 long.where(long != 7, 0),
             ),
+            BadInput(
+                "permute holds 0 more than once",
+                (long.where(long != 1999, 0),),
+                long.where(long != 1999, 0).where(long != 0, 1999),
+            ),
         ]
 
 
