@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OLDEST_TORCH = (2, 11)
+OLDEST_CUDA = (12, 8)
 _FIND_PACKAGE = (
     "import importlib.util, sys;"
     "print(importlib.util.find_spec(sys.argv[1]).submodule_search_locations[0])"
@@ -139,4 +140,9 @@ def choose_target() -> Target:
     release = re.search(r"release (\d+\.\d+)", _output(nvcc, "--version") or "")
     if not release:
         raise BuildError(f"`{nvcc} --version` failed; check CUDA_HOME")
+    if tuple(map(int, release[1].split("."))) < OLDEST_CUDA:
+        raise BuildError(
+            f"oprack needs CUDA toolkit 12.8 or later, but {nvcc} is {release[1]}; set CUDA_HOME "
+            "to a newer one, or CUDA_VISIBLE_DEVICES= for a CPU-only build"
+        )
     return Target(reason, archs, nvcc, release[1])

@@ -7,9 +7,12 @@ from oprack_build import toolchain
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    def set_up(gpus=None, nvcc=True, arch_list=None):
+    def set_up(gpus=None, nvcc="13.0", arch_list=None):
         (tmp_path / "bin").mkdir()
-        outputs = {"nvidia-smi": gpus, "nvcc": nvcc and "Cuda compilation tools, release 13.0, V13"}
+        outputs = {
+            "nvidia-smi": gpus,
+            "nvcc": nvcc and f"Cuda compilation tools, release {nvcc}, V",
+        }
         for name, output in outputs.items():
             if output:
                 (tmp_path / "bin" / name).write_text(f"#!/bin/sh\necho '{output}'\n")
@@ -29,6 +32,7 @@ def machine(tmp_path, monkeypatch):
         ({"gpus": "7.5"}, "cpu", "no GPU of sm_80 or later"),
         ({"gpus": "9.0", "nvcc": False}, "cpu", "nvcc was not found"),
         ({"gpus": "9.0\n9.0"}, "cu130.sm90a", "visible GPU"),
+        ({"gpus": "8.9", "nvcc": "12.10"}, "cu1210.sm89", "visible GPU"),
         ({"gpus": "9.0", "arch_list": "8.6"}, "cu130.sm86", "TORCH_CUDA_ARCH_LIST"),
         ({"arch_list": "7.5 12.0+PTX;9.0;8.0"}, "cu130.sm80.sm90a.sm120", "TORCH_CUDA_ARCH_LIST"),
     ],
@@ -46,6 +50,7 @@ def test_target(machine, setting, version, reason):
         ({"arch_list": "9.0", "nvcc": False}, "nvcc was not found"),
         ({"arch_list": "Hopper"}, "has 'Hopper'"),
         ({"arch_list": "7.0"}, "8.0 or later"),
+        ({"gpus": "8.0", "nvcc": "12.6"}, "needs CUDA toolkit 12.8 or later, but .* is 12.6"),
     ],
 )
 def test_an_impossible_request_is_an_error(machine, setting, message):
