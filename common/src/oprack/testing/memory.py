@@ -83,10 +83,18 @@ def _host_limit() -> Iterator[Callable[[int], None]]:
     """Python needs some room, so only allocations of megabytes can be made to fail."""
     before = resource.getrlimit(resource.RLIMIT_AS)
 
+    def used() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
     def allow(step: int) -> None:
         _process.malloc_trim(0)
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + int(2**22 * 1.3**step), before[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (used() + int(2**22 * 1.3**step), before[1]))
+
+    # Gaps that earlier tests left in the heap would serve the call in spite of any limit.
+    _process.malloc_trim(0)
+    fillers, start = [], used()
+    while used() < start + 2**22:
+        fillers.append(torch.empty(2**20, dtype=torch.uint8, device="cpu"))
 
     try:
         yield allow
