@@ -188,7 +188,14 @@ def lint(session: nox.Session) -> None:
     fix = "--fix" in session.posargs
     session.run("ruff", "check", *["--fix"] * fix)
     session.run("ruff", "format", *["--check"] * (not fix))
-    tops = ["common/native", "common/sparse", "common/lookup", "ci", "docs/examples"]
+    tops = [
+        "common/native",
+        "common/sparse",
+        "common/lookup",
+        "common/pairs",
+        "ci",
+        "docs/examples",
+    ]
     tops += [f"packages/{feature}/csrc" for feature in FEATURES]
     native = [
         os.path.join(folder, name)

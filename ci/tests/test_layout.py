@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TOPS = [ROOT / "common" / name for name in ("native", "sparse", "lookup")]
+TOPS = [ROOT / "common" / name for name in ("native", "sparse", "lookup", "pairs")]
 TOPS += ROOT.glob("packages/*/csrc")
 FILES = [Path(at, name) for top in TOPS for at, _, names in os.walk(top) for name in names]
 MAY_INCLUDE = {

@@ -54,7 +54,8 @@ GpuInfo query(int device) {
   check_cuda(cudaFuncGetAttributes(&code, zero_kernel));
   return {attribute(cudaDevAttrComputeCapabilityMajor) * 10 +
               attribute(cudaDevAttrComputeCapabilityMinor),
-          attribute(cudaDevAttrMultiProcessorCount), code.ptxVersion >= 90};
+          code.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), code.ptxVersion >= 90};
 }
 
 }  // namespace

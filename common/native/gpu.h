@@ -11,8 +11,10 @@ namespace oprack {
 inline constexpr const char* kNoGpuMemory = "CUDA out of memory.";
 
 struct GpuInfo {
-  int arch = 0;  // 90 for sm_90.
+  int arch = 0;       // 90 for sm_90.
+  int code_arch = 0;  // What the kernels that run on it were compiled for, which may be older.
   int sm_count = 0;
+  int shared_bytes = 0;           // The most that a block can have. Each takes 1 KB more of its SM.
   bool overlap_launches = false;  // Whether `launch` may use programmatic dependent launch.
 };
 

@@ -24,14 +24,25 @@ inline void check_cuda(cudaError_t status) {
 
 inline cudaStream_t stream_of(const Gpu& gpu) { return static_cast<cudaStream_t>(gpu.stream); }
 
+// The two halves of `enter_kernel`, for a kernel that has work to do between them.
+__device__ __forceinline__ void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_successor_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Every kernel started by `launch` calls this before it touches global memory: it may have been
 // scheduled while its predecessor still runs. Such kernels use neither __restrict__ nor __ldg,
 // whose loads the compiler may move above the wait.
 __device__ __forceinline__ void enter_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  wait_for_predecessor();
+  let_successor_start();
 }
 
 __device__ __forceinline__ int64_t global_thread() {

@@ -32,6 +32,17 @@ OPRACK_HOST_DEVICE float sigmoid(float x) {
 #endif
 }
 
+// For results of at most 16 bits. On a GPU it is four instructions, and off by a millionth.
+OPRACK_HOST_DEVICE float quick_sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  float y = x * -1.442695041f;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
+#else
+  return sigmoid(x);
+#endif
+}
+
 OPRACK_HOST_DEVICE float silu_times(float x0, float x1) { return x0 * sigmoid(x0) * x1; }
 
 }  // namespace oprack

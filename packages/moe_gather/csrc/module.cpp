@@ -1,9 +1,9 @@
 #include "oprack/module.h"
 
 #include "oprack/codecs/fp8_rows_plan.h"
-#include "permute/chunks_plan.h"
+#include "pairs/chunks_plan.h"
+#include "pairs/sort_plan.h"
 #include "permute/gather_plan.h"
-#include "routing/sort_plan.h"
 
 namespace py = pybind11;
 using namespace py::literals;

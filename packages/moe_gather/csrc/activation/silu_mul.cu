@@ -1,7 +1,7 @@
 #include "activation/silu_mul.h"
 
 #include "oprack/codecs/fp8_rows.cuh"
-#include "permute/chunks.cuh"
+#include "pairs/chunks.cuh"
 
 namespace oprack {
 namespace {

@@ -4,7 +4,7 @@
 #include "oprack/codecs/fp8.h"
 #include "oprack/gpu.h"
 #include "oprack/silu.h"
-#include "routing/valid_count.h"
+#include "pairs/valid_count.h"
 
 namespace oprack {
 

@@ -6,10 +6,12 @@
 namespace oprack {
 namespace {
 
-template <typename Origin>
-Tensor copy_rows(Call& call, const Tensor& source, int64_t rows, const Origin& origin) {
+// The origin is made last, since a shuffle reads its source while that kernel runs.
+template <typename MakeOrigin>
+Tensor copy_rows(Call& call, const Tensor& source, int64_t rows, const MakeOrigin& make_origin) {
   const Tensor out = call.empty_rows(rows, source);
   const CopyRows p{call.byte_rows(source), out.mutable_data_ptr(), rows};
+  const auto origin = make_origin();
   call.run([&] { copy_rows_cpu(p, origin); },
            [&](const auto& gpu) { launch_copy_rows(gpu, p, origin); });
   return out;
@@ -21,7 +23,7 @@ Tensor gather_along_first_dim(const Tensor& data, const Tensor& index) {
   call.check_rank(index, "Index", 1);
   const IndexOrigin origin{call.indices(index, "Index"), limit,
                            call.errors("Index[{0}] is {1}, outside [0, {2})")};
-  return copy_rows(call, data, index.numel(), origin);
+  return copy_rows(call, data, index.numel(), [&] { return origin; });
 }
 
 using Bound = std::optional<int64_t>;
@@ -51,7 +53,9 @@ std::tuple<Tensor, Tensor> combine_shuffling(const Tensor& tokens, const Tensor&
   RankBlocks blocks = checked_blocks(call, tokens, token_counts, start, end, is_padded == true);
   const Tensor totals = call.empty({blocks.chosen.size() + 1}, token_counts.scalar_type());
   blocks.totals = index_output(totals);
-  const ShuffleOrigin origin{sum_rank_blocks(call, blocks), /*to_experts=*/true};
+  const auto origin = [&] {
+    return ShuffleOrigin{sum_rank_blocks(call, blocks), /*to_experts=*/true};
+  };
   return {copy_rows(call, tokens, tokens.size(0), origin), totals};
 }
 
@@ -59,7 +63,7 @@ Tensor shuffle(Call& call, const Tensor& tokens, const Tensor& token_counts, Bou
                Flag is_padded, bool to_experts) {
   const RankBlocks blocks =
       checked_blocks(call, tokens, token_counts, start, end, is_padded == true);
-  const ShuffleOrigin origin{sum_rank_blocks(call, blocks), to_experts};
+  const auto origin = [&] { return ShuffleOrigin{sum_rank_blocks(call, blocks), to_experts}; };
   return copy_rows(call, tokens, tokens.size(0), origin);
 }
 

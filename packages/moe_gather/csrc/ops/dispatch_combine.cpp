@@ -1,7 +1,7 @@
 // dispatch, combine and their gradients. `rows` is the part of the plan that these need.
 #include "oprack/parallel_cpu.h"
-#include "ops/sort.h"
-#include "permute/token_rows.h"
+#include "pairs/ops/sort.h"
+#include "pairs/token_rows.h"
 
 namespace oprack {
 namespace {

@@ -1,6 +1,6 @@
 
 #include "ops/arguments.h"
-#include "ops/sort.h"
+#include "pairs/ops/sort.h"
 #include "permute/gather_plan.h"
 #include "permute/gather_quantize_cpu.h"
 

@@ -1,9 +1,9 @@
 
 #include "ops/arguments.h"
-#include "ops/sort.h"
+#include "pairs/ops/sort.h"
+#include "pairs/token_rows.h"
 #include "permute/gather_scale_cpu.h"
 #include "permute/slot_scores.h"
-#include "permute/token_rows.h"
 
 namespace oprack {
 namespace {

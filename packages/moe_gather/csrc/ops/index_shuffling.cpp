@@ -1,6 +1,6 @@
 #include "ops/arguments.h"
-#include "ops/sort.h"
-#include "routing/sort_plan.h"
+#include "pairs/ops/sort.h"
+#include "pairs/sort_plan.h"
 #include "routing/top_k_cpu.h"
 
 namespace oprack {

@@ -1,8 +1,9 @@
 // The scatters group their rows by destination, and each destination then gathers its own.
 #include "ops/arguments.h"
 #include "ops/rank_blocks.h"
-#include "ops/sort.h"
-#include "permute/token_rows.h"
+#include "pairs/ops/sort.h"
+#include "pairs/token_rows.h"
+#include "permute/staged_rows.h"
 
 namespace oprack {
 namespace {
@@ -74,6 +75,7 @@ void sum_rows(Call& call, const Tensor& out, const Tensor& in, const Keys& keys,
   }
   call.run([&] { collect_cpu(p); },
            [&](const auto& gpu) {
+             if (can_stage_rows(p, padding)) return launch_staged_collect(gpu, p, keys);
              search ? launch_searching_collect(gpu, p, keys, padding) : launch_collect(gpu, p);
            });
 }

@@ -3,9 +3,9 @@
 
 #include "oprack/arithmetic.h"
 #include "oprack/floats.h"
+#include "pairs/orders.h"
+#include "pairs/token_rows.h"
 #include "permute/gather_scale.h"
-#include "permute/token_rows.h"
-#include "routing/orders.h"
 #include "routing/scores.h"
 
 namespace oprack {

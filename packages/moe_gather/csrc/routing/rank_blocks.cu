@@ -7,7 +7,7 @@
 namespace oprack {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 1024, kNearSums = 4098;
 using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 struct BlockGroup {
@@ -37,8 +37,16 @@ struct BlockGroup {
 __global__ void __launch_bounds__(kThreads)
     rank_blocks_kernel(const __grid_constant__ RankBlocks blocks) {
   __shared__ Scan::TempStorage storage;
+  __shared__ int64_t near[kNearSums];
+  // Each step reads what the last one wrote, which is quicker in shared memory.
+  const int64_t sums = blocks.blocks() + blocks.chosen_blocks() + 2;
+  RankBlocks own = blocks;
+  if (sums <= kNearSums) own.by_rank = near, own.by_expert = near + blocks.blocks() + 1;
   enter_kernel();
-  blocks.sum(BlockGroup{storage});
+  own.sum(BlockGroup{storage});
+  for (int i = threadIdx.x; sums <= kNearSums && i < sums; i += kThreads) {
+    blocks.by_rank[i] = near[i];
+  }
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ struct RankBlocks {
 
   // `sum` fills the rest, after bad counts as if all were zero.
   int64_t* by_rank;    // Each block's first row in (rank, expert) order, unpadded; then the total.
-  int64_t* by_expert;  // The same for the chosen blocks, in (expert, rank) order.
+  int64_t* by_expert;  // Right after those, the same for the chosen blocks by (expert, rank).
   IndexOutput totals;  // The rows of each chosen expert, then of all of them. May have no data.
 
   OPRACK_HOST_DEVICE int64_t blocks() const { return ranks * experts; }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "oprack/arithmetic.h"
-#include "routing/valid_count.h"
+#include "pairs/valid_count.h"
 
 namespace oprack {
 

@@ -3,7 +3,7 @@
 #include "oprack/dispatch.h"
 #include "oprack/launch.cuh"
 #include "oprack/vector.cuh"
-#include "routing/sort_plan.h"
+#include "pairs/few_pairs.cuh"
 
 namespace oprack {
 namespace {
@@ -73,7 +73,7 @@ __global__ void top_k_kernel(const __grid_constant__ TopK p) {
   pick_experts(p, token, HeldScores<T, kHeld>(p, token), p.picks + token * p.k);
 }
 
-// One block picks and sorts: a pair's place is the number of pairs that come before it.
+// One block picks and sorts.
 template <typename T, int kHeld>
 __global__ void __launch_bounds__(kFewPairsThreads)
     shuffle_few_pairs_kernel(const __grid_constant__ TopK p, ShuffledOrder order) {
@@ -93,20 +93,7 @@ __global__ void __launch_bounds__(kFewPairsThreads)
     }
   }
   __syncthreads();
-  const int pair = threadIdx.x;
-  const bool places = pair < kFewPairs;
-  const int expert = places ? picks[pair] : pair - kFewPairs;
-  if (expert > p.experts) return;
-  int lower = 0, alike = 0;
-  for (int first = 0; first < pairs; first += 4) {
-    const auto others = Vector<int32_t, 4>::load(picks + first);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      lower += others[i] < expert;
-      alike += others[i] == expert && first + i < pair;
-    }
-  }
-  places ? order.place(lower + alike, pair, expert) : order.group(expert, lower, lower + alike);
+  sort_few_pairs(picks, pairs, p.experts, order);
 }
 
 // Calls `body.operator()<T, kHeld>()`.

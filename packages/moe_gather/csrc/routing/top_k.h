@@ -4,9 +4,9 @@
 #include <cstring>
 
 #include "oprack/gpu.h"
-#include "routing/orders.h"
+#include "pairs/orders.h"
+#include "pairs/valid_count.h"
 #include "routing/scores.h"
-#include "routing/valid_count.h"
 
 namespace oprack {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "oprack/parallel_cpu.h"
-#include "routing/sort.h"
+#include "pairs/sort.h"
 #include "sparse/inverse_index_cpu.h"
 
 namespace oprack {

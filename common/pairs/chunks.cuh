@@ -3,7 +3,7 @@
 
 #include "oprack/launch.cuh"
 #include "oprack/vector.cuh"
-#include "permute/chunks_plan.h"
+#include "pairs/chunks_plan.h"
 
 namespace oprack {
 

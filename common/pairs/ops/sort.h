@@ -2,8 +2,8 @@
 #pragma once
 
 #include "oprack/ops/call.h"
-#include "routing/orders.h"
-#include "routing/sort_cpu.h"
+#include "pairs/orders.h"
+#include "pairs/sort_cpu.h"
 
 namespace oprack {
 

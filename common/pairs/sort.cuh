@@ -1,10 +1,12 @@
-#include "routing/sort.h"
+// The GPU's sort. A wheel instantiates `launch_sort` for its own orders, in one file.
+#pragma once
 
 #include <cub/block/block_scan.cuh>
 
 #include "oprack/launch.cuh"
-#include "routing/orders.h"
-#include "routing/sort_plan.h"
+#include "pairs/few_pairs.cuh"
+#include "pairs/sort.h"
+#include "pairs/sort_plan.h"
 #include "sparse/inverse_index.h"
 
 namespace oprack {
@@ -178,11 +180,32 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <typename Order>
+__global__ void __launch_bounds__(kFewPairsThreads)
+    few_pairs_kernel(const __grid_constant__ Keys keys, const __grid_constant__ Order order) {
+  __shared__ alignas(16) int32_t key_of[kFewPairs];
+  const int pair = threadIdx.x;
+  enter_kernel();
+  const int64_t value = pair < keys.pairs.all ? keys.values[pair] : 0;
+  const bool valid = pair < keys.pairs.get();
+  if (pair < kFewPairs) {
+    const int key = valid && in_range(value, keys.limit) ? value : keys.limit;
+    key_of[pair] = pair < keys.pairs.all ? key : INT32_MAX;
+  }
+  __syncthreads();
+  sort_few_pairs(key_of, keys.pairs.all, keys.limit, order);
+  if (valid) keys.check(pair, value);
+}
+
 }  // namespace
 
 template <typename Order>
 void launch_sort(const Gpu& gpu, const Keys& keys, const Order& order) {
   const int64_t pairs = keys.pairs.all;
+  if (pairs <= kFewPairs && kFewPairs + keys.limit < kFewPairsThreads) {
+    const int threads = round_up(kFewPairs + keys.limit + 1, kWarp);
+    return launch(gpu, few_pairs_kernel<Order>, 1, threads, keys, order);
+  }
   if (const SortPlan plan = plan_sort(pairs, keys.limit, gpu.sm_count); plan.chunks > 0) {
     const int blocks = plan.chunks * plan.key_ranges;
     ChunkCounts* counts = plan.chunks > 1 ? gpu.allocate<ChunkCounts>(blocks) : nullptr;
@@ -198,9 +221,5 @@ void launch_sort(const Gpu& gpu, const Keys& keys, const Order& order) {
   const WriteOrder<Order> write{keys, groups.starts, groups.picks, order};
   launch_each(gpu, write.steps(), write);
 }
-
-template void launch_sort(const Gpu&, const Keys&, const ShuffledOrder&);
-template void launch_sort(const Gpu&, const Keys&, const PlanOrder&);
-template void launch_sort(const Gpu&, const Keys&, const TokenOrder&);
 
 }  // namespace oprack

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "oprack/gpu.h"
-#include "routing/valid_count.h"
+#include "pairs/valid_count.h"
 
 namespace oprack {
 

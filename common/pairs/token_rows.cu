@@ -1,7 +1,7 @@
-#include "permute/token_rows.h"
+#include "pairs/token_rows.h"
 
 #include "oprack/warp.cuh"
-#include "permute/chunks.cuh"
+#include "pairs/chunks.cuh"
 
 namespace oprack {
 namespace {
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kChunkThreads)
     searching_collect_kernel(const __grid_constant__ TokenRows p, ChunkPlan plan,
                              const __grid_constant__ Keys tokens, RankPadding padding) {
   constexpr int kAhead = 4;
-  __shared__ int64_t found_by_warp[kChunkThreads / kWarp][kFewPairs];
+  __shared__ int64_t found_by_warp[kChunkThreads / kWarp][kSearchedPairs];
   int64_t* found = found_by_warp[threadIdx.x / kWarp];
   const int place = threadIdx.x % kWarp;
   const Lane<T, kWidth> lane(plan, p.width);

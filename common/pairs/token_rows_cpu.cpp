@@ -1,5 +1,5 @@
 // The CPU kernels of token_rows.h.
-#include "permute/token_rows.h"
+#include "pairs/token_rows.h"
 
 #include "oprack/parallel_cpu.h"
 #include "oprack/simd_cpu.h"

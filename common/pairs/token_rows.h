@@ -3,8 +3,8 @@
 #pragma once
 
 #include "oprack/floats.h"
-#include "routing/orders.h"
-#include "routing/sort.h"
+#include "pairs/orders.h"
+#include "pairs/sort.h"
 
 namespace oprack {
 
@@ -93,9 +93,9 @@ void collect_cpu(const TokenRows& problem);
 DotParts launch_collect_in_parts(const Gpu& gpu, const TokenRows& problem);
 
 // With this few pairs, each token finds its own sooner than a launch could group them.
-inline constexpr int kFewPairs = 512;
+inline constexpr int kSearchedPairs = 512;
 inline bool few_enough_to_search(int64_t pairs, int64_t tokens) {
-  return tokens > 0 && std::max(pairs, tokens) <= kFewPairs;
+  return tokens > 0 && std::max(pairs, tokens) <= kSearchedPairs;
 }
 // A `collect` whose slots are the pairs that `tokens` gives to each token.
 void launch_searching_collect(const Gpu& gpu, const TokenRows& problem, const Keys& tokens,
