@@ -1,3 +1,4 @@
+#include "oprack/arithmetic.h"
 #include "oprack/codecs/fp8.cuh"
 #include "oprack/launch.cuh"
 #include "quantize/cast.h"
@@ -13,7 +14,7 @@ constexpr int kInFlightOf = kRule == kFp8ByColumn || kRule == kInt8OfSiluMul ? 2
 
 // Blocks go from the end, where a first pass over the input has left it in L2.
 template <CastRule kRule, typename T, int kWidth>
-__global__ void __launch_bounds__(kThreads) cast_kernel(Cast p) {
+__global__ void __launch_bounds__(kThreads) cast_kernel(Cast p, Divisor width) {
   using Input = Vector<T, kWidth>;
   constexpr int kInFlight = kInFlightOf<kRule>;
   enter_kernel();
@@ -26,10 +27,10 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(Cast p) {
   int64_t columns[kInFlight];
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
+    const int64_t at = min(place(i), count - kWidth);  // A branch would make each read wait.
     const int64_t row =
-        kRule == kFp8ByTensor || kRule == kInt8ByTensor ? 0 : place(i) / p.input.width;
-    columns[i] = place(i) - row * p.input.width;
-    if (place(i) >= count) continue;
+        kRule == kFp8ByTensor || kRule == kInt8ByTensor ? 0 : width.divide(at).quotient;
+    columns[i] = at - row * p.input.width;
     inputs[i] = Input::load(p.input.row<T>(row) + columns[i]);
     if (kRule == kInt8OfSiluMul) others[i] = Input::load(p.other.row<T>(row) + columns[i]);
   }
@@ -61,7 +62,7 @@ void launch_cast(const Gpu& gpu, const Cast& p) {
       dispatch_rule(p.rule, [&]<CastRule kRule>() {
         const int64_t blocks =
             ceil_div(p.input.rows * p.input.width, kThreads * kInFlightOf<kRule> * kWidth);
-        launch(gpu, cast_kernel<kRule, T, kWidth>, blocks, kThreads, p);
+        launch(gpu, cast_kernel<kRule, T, kWidth>, blocks, kThreads, p, Divisor(p.input.width));
       });
     });
   });

@@ -35,7 +35,7 @@ struct Cast {
 
   template <CastRule kRule>
   OPRACK_HOST_DEVICE static float rescale(float x, float other, float factor) {
-    if constexpr (kRule == kInt8OfSiluMul) x = silu_times(x, other);
+    if constexpr (kRule == kInt8OfSiluMul) x = x * quick_sigmoid(x) * other;
     return gives_int8(kRule) ? x * factor : x / factor;
   }
 };

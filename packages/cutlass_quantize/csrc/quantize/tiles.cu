@@ -1,3 +1,4 @@
+#include "oprack/arithmetic.h"
 #include "oprack/codecs/fp8.cuh"
 #include "oprack/launch.cuh"
 #include "quantize/int8.cuh"
@@ -56,7 +57,10 @@ struct Block {
   int shift;
 
   __device__ __forceinline__ Block(const QuantizeTiles& p, int64_t index)
-      : p(p), down(index / p.tiles_across), across(index % p.tiles_across) {
+      : Block(p, index / p.tiles_across, index % p.tiles_across) {}
+
+  __device__ __forceinline__ Block(const QuantizeTiles& p, int64_t down, int64_t across)
+      : p(p), down(down), across(across) {
     shift = 64 - __clzll(p.tile_width - 1);
     width = min(p.tile_width, p.input.width - across * p.tile_width);
     end = clamp(p.input.rows - down * p.tile_rows, 0, p.tile_rows) << shift;
@@ -132,6 +136,70 @@ __global__ void __launch_bounds__(1024)
   });
 }
 
+// For blocks that fit into registers, where each of a thread's vectors is as far from the last.
+struct BlockSteps {
+  Divisor tiles_across;
+  int group_size,
+      pitch;          // The threads of a block, and the places of a row. Both are powers of two.
+  int rows, columns;  // From one vector to the next.
+};
+
+template <typename T, int kWidth, int kHeld>
+__global__ void __launch_bounds__(1024)
+    quantize_held_blocks_kernel(const __grid_constant__ QuantizeTiles p, BlockSteps steps) {
+  const int lane = threadIdx.x & (steps.group_size - 1);
+  const auto [down, across] =
+      steps.tiles_across.divide(global_thread() >> (__ffs(steps.group_size) - 1));
+  const Block block(p, down, across);
+  const int row = lane * kWidth >> (__ffs(steps.pitch) - 1),
+            column = lane * kWidth & (steps.pitch - 1);
+  const int rows = clamp(p.input.rows - block.down * p.tile_rows, 0, p.tile_rows),
+            width = block.width;
+  const auto holds = [&](int i) {
+    return row + i * steps.rows < rows && column + i * steps.columns < width;
+  };
+  const int64_t top = block.down * p.tile_rows + row, left = block.across * p.tile_width + column;
+  const T* from = p.input.row<T>(top) + left;
+  // Reading a vector again changes no maximum, and spares a branch between the reads.
+  const T* corner = rows > 0 ? from - row * p.input.stride - column : p.input.row<T>(0);
+  enter_kernel();
+
+  Vector<T, kWidth> held[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i, from += steps.rows * p.input.stride + steps.columns) {
+    held[i] = Vector<T, kWidth>::load(holds(i) ? from : corner);
+  }
+  float amax = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) amax = fmaxf(amax, magnitude(held[i]));
+  amax = largest_in_group(amax, steps.group_size);
+  if (rows == 0) return;
+
+  block.quantize(amax, lane == 0, [&](auto rescale) {
+    uint8_t* to = p.output + top * p.input.width + left;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i, to += steps.rows * p.input.width + steps.columns) {
+      if (holds(i)) quantize<__NV_E4M3>(held[i], rescale).store(to);
+    }
+  });
+}
+
+template <typename T, int kWidth>
+bool try_held_blocks(const Gpu& gpu, const QuantizeTiles& p, int64_t tiles, int64_t places) {
+  const QuantizePlan plan = plan_quantize(tiles, places / kWidth, gpu.sm_count);
+  const int span = plan.threads_per_row * kWidth;
+  if (places == 0 || places > plan.held * span) return false;
+  const int pitch = places / p.tile_rows;
+  if (pitch > span && p.tile_rows > 1) return false;
+  const BlockSteps steps{Divisor(p.tiles_across), plan.threads_per_row, pitch, span / pitch,
+                         span % pitch};
+  dispatch_int<4, 8>(plan.held, [&]<int kHeld>() {
+    launch(gpu, quantize_held_blocks_kernel<T, kWidth, kHeld>,
+           ceil_div(tiles, plan.threads / plan.threads_per_row), plan.threads, p, steps);
+  });
+  return true;
+}
+
 }  // namespace
 
 void launch_quantize_tiles(const Gpu& gpu, const QuantizeTiles& p) {
@@ -142,7 +210,11 @@ void launch_quantize_tiles(const Gpu& gpu, const QuantizeTiles& p) {
     const bool aligned =
         p.input.vectorizable<T>() && aligned_to(kVectorBytes, p.tile_width * sizeof(T));
     dispatch_vector<T>(aligned, [&]<int kWidth>() {
-      // Blocks need more registers for their places, and so hold few vectors however many they are.
+      if constexpr (kWidth > 1) {
+        if (!rows && tiles > 0 && try_held_blocks<T, kWidth>(gpu, p, tiles, places)) return;
+      }
+      // Other blocks need more registers for their places, and so hold few vectors however many
+      // they are.
       const QuantizePlan plan = plan_quantize(rows ? tiles : 1, places / kWidth, gpu.sm_count);
       dispatch_int<4, 8>(plan.held, [&]<int kHeld>() {
         const auto kernel = !rows ? quantize_tiles_kernel<Block, T, kWidth, kHeld, __NV_E4M3>
