@@ -25,7 +25,7 @@ from oprack.testing import assert_same_bits
 
 # These serve only a backward, a constructor or the cache, or the programs of older samples.
 NEVER_EXPORTED = ("_backward", "_gradient", "_update", "_tbe_lookup", "_int_nbit_quantize")
-NEVER_EXPORTED += ("_pinned_empty", "_cache", "_cached_forward")
+NEVER_EXPORTED += ("_pinned_empty", "_cache", "_cached_forward", "_move_expert_rows")
 # TorchScript files hold this one; see the saved samples of tbe_inference.
 NEVER_EXPORTED += ("_int_nbit_forward",)
 
@@ -86,6 +86,12 @@ class Layers(Layer):
         return [layer(x) for layer in self.layer]
 
 
+class Experts(nn.Module):
+    def forward(self, x, ids, offsets):
+        weights = torch.arange(5 * 16 * 16).view(5, 16, 16).sin()
+        return cutlass_quantize.fused_experts(x, ids[:, None], x[:, :1], weights, weights[..., :8])
+
+
 class Serving(nn.Module):
     def __init__(self):
         super().__init__()
@@ -111,6 +117,7 @@ MODULES = {
     "8-bit-layers": Layers,
     "int4-layer": functools.partial(Layer, "int4"),
     "serving": Serving,
+    "experts": Experts,
 }
 SAVED = Path(__file__).with_name("saved")
 SAMPLES = sorted(path for ending in MODULES for path in SAVED.glob(f"*-{ending}.pt2"))

@@ -23,7 +23,7 @@ def test_listed_ops_are_the_registered_and_exported_ones():
     }
     listed = {op: plugin.feature for plugin in core.list_plugins() for op in plugin.ops}
     classes = {f"{kind}TableBatchedEmbeddingBagsCodegen" for kind in ("Split", "Dense", "IntNBit")}
-    assert set(listed) == registered | classes | {"Regroup"}
+    assert set(listed) == registered | classes | {"Regroup", "QuantizedExperts"}
     for op, feature in listed.items():
         assert op in modules[feature].__all__
         assert core.get_op(op) is getattr(modules[feature], op)

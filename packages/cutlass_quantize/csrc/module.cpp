@@ -3,7 +3,9 @@
 #include <pybind11/stl.h>
 
 #include "gemm/gemm_plan.h"
-#include "gemm/skinny/skinny_plan.h"
+#include "gemm/grouped/grouped_plan.h"
+#include "gemm/portable/portable_plan.h"
+#include "gemm/slabs/slabs_plan.h"
 #include "quantize/tiles_plan.h"
 
 namespace py = pybind11;
@@ -15,7 +17,8 @@ using namespace oprack;
 
 constexpr std::pair<const char*, GemmPolicies> kKinds[] = {
     {"fp8", kFp8},   {"fp8_precise", kFp8Precise}, {"fp8_blocks", kFp8Blocks},
-    {"int8", kInt8}, {"bf16_int4", kBf16Int4},     {"fp8_int4", kFp8Int4}};
+    {"int8", kInt8}, {"bf16_int4", kBf16Int4},     {"fp8_int4", kFp8Int4},
+    {"bf16", kBf16}};
 
 std::string name_of(const Tile& tile) {
   const auto* kind =
@@ -86,16 +89,6 @@ void bind_gemm_planner(py::module_& m) {
         return plans;
       },
       "kind"_a, "m"_a, "n"_a, "k"_a, "groups"_a = 1, "uneven"_a = false, "sm_count"_a = 132);
-  m.def(
-      "plan_skinny_gemm",
-      [](int64_t m, int64_t n, int64_t k, int sm_count) -> py::object {
-        const auto plan = plan_skinny_gemm(m, n, k, sm_count);
-        if (!plan) return py::none();
-        return py::dict("channels"_a = plan->channels(), "split"_a = plan->split,
-                        "blocks"_a = plan->blocks(n),
-                        "shared_bytes"_a = SkinnyMemory(*plan, m, k).bytes);
-      },
-      "m"_a, "n"_a, "k"_a, "sm_count"_a = 132);
   // The estimated nanoseconds of all candidates of all the shapes, end to end.
   using Shape = std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, bool>;
   m.def(
@@ -116,6 +109,44 @@ void bind_gemm_planner(py::module_& m) {
       "shapes"_a, "sm_count"_a, "costs"_a);
 }
 
+void bind_other_planners(py::module_& m) {
+  // With their estimated times, of which the least is chosen.
+  m.def(
+      "portable_candidates",
+      [](const std::string& kind, int64_t m, int64_t n, int64_t k, int64_t groups, bool uneven,
+         bool gated, bool rare, int sm_count, int shared_bytes, bool has_clusters) {
+        py::list plans;
+        const auto keep = [&](const portable::Plan& plan, double ns) {
+          const portable::Tile& tile = plan.tile;
+          plans.append(py::dict("channels"_a = tile.channels, "tokens"_a = tile.tokens,
+                                "split"_a = plan.split, "blocks"_a = plan.blocks,
+                                "shared_bytes"_a = plan.shared_bytes, "ns"_a = ns));
+        };
+        portable::list_plans({shape_of(kind, m, n, k, groups, uneven, sm_count), gated, rare},
+                             {sm_count, shared_bytes, has_clusters}, keep);
+        return plans;
+      },
+      "kind"_a, "m"_a, "n"_a, "k"_a, "groups"_a = 1, "uneven"_a = false, "gated"_a = false,
+      "rare"_a = false, "sm_count"_a = 132, "shared_bytes"_a = 227 << 10, "has_clusters"_a = true);
+  m.def(
+      "plan_slabs",
+      [](const std::string& kind, int64_t m, int64_t n, int64_t k, int arch, int sm_count,
+         bool direct) -> py::object {
+        const auto plan =
+            plan_slabs(shape_of(kind, m, n, k, 1, false, sm_count), arch, sm_count, direct);
+        if (!plan) return py::none();
+        return py::dict("tokens"_a = plan->tokens, "channels"_a = plan->channels,
+                        "bytes"_a = plan->x_bytes + plan->w_bytes + plan->product_bytes);
+      },
+      "kind"_a, "m"_a, "n"_a, "k"_a, "arch"_a = 90, "sm_count"_a = 132, "direct"_a = false);
+  m.def(
+      "grouped_kernel_pays",
+      [](int64_t m, int64_t n, int64_t groups, int sm_count) {
+        return grouped::pays(shape_of("bf16", m, n, 1, groups, true, sm_count), sm_count);
+      },
+      "m"_a, "n"_a, "groups"_a, "sm_count"_a = 132);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, m) {
@@ -130,4 +161,5 @@ PYBIND11_MODULE(_native, m) {
       "rows"_a, "vectors_per_row"_a, "sm_count"_a = 132);
 
   bind_gemm_planner(m);
+  bind_other_planners(m);
 }

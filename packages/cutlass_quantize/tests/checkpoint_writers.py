@@ -49,17 +49,15 @@ def _write(model, folder, config, pack, left=("lm_head", "o_proj")):
 
     def change(settings, state):
         settings.update(config)
-        for name, layer in model.named_modules():
-            if (
-                "weight" in layer._parameters
-                and f"{name}.weight" in state
-                and not name.endswith(left)
-            ):
-                transposed = isinstance(layer, transformers.pytorch_utils.Conv1D)
-                if transposed or isinstance(layer, nn.Linear):
-                    weight = state.pop(f"{name}.weight").float()
-                    tensors, weights[name] = pack(weight.T if transposed else weight)
-                    state |= {f"{name}.{key}": value for key, value in tensors.items()}
+        layers = dict(model.named_modules())
+        for key in [key for key in state if key.endswith(".weight")]:
+            layer = layers.get(name := key.removesuffix(".weight"))
+            transposed = isinstance(layer, transformers.pytorch_utils.Conv1D)
+            linear = transposed or isinstance(layer, nn.Linear) or ".experts." in key
+            if linear and not name.endswith(left):
+                weight = state.pop(key).float()
+                tensors, weights[name] = pack(weight.T if transposed else weight)
+                state |= {f"{name}.{key}": value for key, value in tensors.items()}
 
     edit(folder, change)
     return weights
@@ -86,7 +84,9 @@ def gptq(model, folder, scales=torch.float16, **settings):
 
     def pack(weight):
         inputs, size = weight.shape[1], config["group_size"]
-        order = torch.randperm(inputs) if config.get("desc_act") else torch.arange(inputs)
+        # Layers that have the same input have the same order.
+        shuffled = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))
+        order = shuffled if config.get("desc_act") else torch.arange(inputs)
         groups = order // (inputs if size == -1 else size)
         u, z, scale, restored = _four_bits(weight, groups, scales, config["sym"])
         z = z - int(config.get("checkpoint_format", "gptq").lower() == "gptq")

@@ -7,7 +7,7 @@ import torch
 from closeness import error
 from tiny_models import ARCHITECTURES, AUTO, logits, tiny_model
 
-from oprack.cutlass_quantize import quantize_model
+from oprack.cutlass_quantize import QuantizedExperts, quantize_model
 from oprack.testing import assert_same_bits
 
 QUICK = {
@@ -27,6 +27,12 @@ def layers_of(twin, converted):
             yield twin.get_submodule(name), layer
 
 
+def experts_of(twin, converted):
+    for name, module in converted.named_modules():
+        if isinstance(module, QuantizedExperts):
+            yield twin.get_submodule(name), module
+
+
 def with_products(plain, converted):
     """The float model with the dequantized weights, and the quantized layers' products."""
     twin = copy.deepcopy(plain)
@@ -34,6 +40,10 @@ def with_products(plain, converted):
         assert (layer.weight - own.weight).norm() <= 0.15 * own.weight.norm() + 1e-6
         own.weight = torch.nn.Parameter(layer.weight.clone(), requires_grad=False)
         own.forward = layer.forward
+    for own, experts in experts_of(twin, converted):
+        for name, weight in experts.dequantized_weights().items():
+            assert error(weight, getattr(own, name)) <= 0.15
+        own.forward = experts.forward
     return twin
 
 
@@ -49,6 +59,8 @@ def with_noise(plain, converted):
         own.weight = torch.nn.Parameter(layer.weight.clone(), requires_grad=False)
         if layer.format == "fp8":
             own.register_forward_pre_hook(rounded)
+    for own, experts in experts_of(twin, converted):
+        own.load_state_dict(experts.dequantized_weights(), strict=False)
     return twin
 
 

@@ -13,7 +13,7 @@ from oprack.testing import assert_same_bits
 
 peft = pytest.importorskip("peft")
 Auto = transformers.AutoModelForCausalLM
-pytestmark = pytest.mark.filterwarnings("ignore:.*slow dequantize", "ignore:fan_in_fan_out")
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
 @pytest.fixture(params=["fp8", "block_fp8", "int8", "int4", "gptq", "gpt2"])

@@ -20,8 +20,6 @@ from oprack.cutlass_quantize import (
 )
 from oprack.testing import FLOATS, BadInput, assert_same_bits, to_device
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*slow dequantize")
-
 
 def relative_error(actual, expected):
     return ((actual.cpu().double() - expected).norm() / expected.norm()).item()

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oprack import cutlass_quantize as ops
-from oprack.cutlass_quantize._native import gemm_candidates, gemm_costs, plan_gemm, plan_skinny_gemm
-from oprack.testing import FLOATS, assert_same_bits
+from oprack.cutlass_quantize._native import gemm_candidates, gemm_costs, plan_gemm
+from oprack.testing import assert_same_bits
 from oprack.testing.tensors import poisoned_allocations
 
 KINDS = ["fp8", "fp8_precise", "fp8_blocks", "int8", "bf16_int4", "fp8_int4"]
@@ -148,37 +148,3 @@ def test_each_kind_of_plan(kind):
             variants = [operands((m,), n, k)]
     for arguments in variants:
         check_product(op, exact, arguments)
-
-
-@functools.cache
-def smallest_of_each_skinny_kind():
-    sizes = [1, 3, 7, 9, 16], [8, 72, 1032, 4104, 9000, 17_000], [128, 384, 1152, 4224, 14_464]
-    found = {}
-    for m, n, k in sorted(itertools.product(*sizes), key=math.prod):
-        if plan := plan_skinny_gemm(m, n, k):
-            kind = f"{plan['channels']}-{plan['split']}-{m}"
-            found.setdefault(kind, (m, n, k))
-    return found
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", smallest_of_each_skinny_kind())
-def test_each_kind_of_skinny_plan(kind):
-    m, n, k = smallest_of_each_skinny_kind()[kind]
-    for group_size, bias in zip([32, 128, 256, k], [None, *FLOATS], strict=True):
-        with torch.device("cuda"):
-            arguments = cases.bf16_int4_operands((m,), n, k, group_size, bias=bias)
-        check_product(ops.bf16i4bf16_rowwise, cases.bf16_int4, arguments)
-
-
-@given(st.integers(1, 20), SIZES, st.integers(1, 500))
-def test_every_skinny_plan_can_run(m, n, steps):
-    if plan := plan_skinny_gemm(m, 8 * n, 128 * steps):
-        assert m <= 16 and plan["split"] <= min(steps, 8)
-        assert plan["blocks"] * plan["channels"] >= 8 * n * plan["split"]
-        assert plan["shared_bytes"] <= 227 * 1024
-
-
-@pytest.mark.parametrize(("n", "k"), [(1024, 4096), (4096, 4096), (14336, 4096), (4096, 14336)])
-def test_one_int4_token_keeps_most_sms_busy(n, k):
-    assert plan_skinny_gemm(1, n, k)["blocks"] >= 64

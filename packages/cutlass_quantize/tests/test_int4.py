@@ -18,7 +18,6 @@ from oprack.cutlass_quantize import (
 )
 from oprack.testing import FLOATS, BadInput, Conformance, assert_same_bits, to_device
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*slow dequantize")
 GROUP_SIZES = st.sampled_from([32, 64, 128, 256, 1024]) | st.integers(1, 100)
 
 

@@ -135,7 +135,6 @@ class TestDynamicGemm(TestGemm):
         return *cases.int8_operands(leading, n, k)[:2], cases.scales().to(FLOATS[k % 3])
 
 
-@pytest.mark.filterwarnings("ignore:.*slow dequantize")
 @pytest.mark.parametrize("k", [2**17 - 16, 2**17, 2**18])
 def test_sums_do_not_overflow(device, k):
     x = torch.full((3, k), -128, dtype=torch.int8, device=device)

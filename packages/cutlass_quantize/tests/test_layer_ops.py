@@ -8,8 +8,6 @@ from gemm_cases import E4M3, Gemm, integers, scales
 from oprack.cutlass_quantize import f8f8bf16_rowwise, quantize_fp8_group, quantize_fp8_per_row
 from oprack.testing import FLOATS, BadInput, assert_same_bits, to_device
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*slow dequantize")
-
 
 class TestFp8LayerOp(Gemm):
     """What `Fp8Linear` runs. Its input quantizes to small integers, so that sums are exact."""

@@ -19,7 +19,6 @@ from oprack.testing.processes import python_output
 Auto = transformers.AutoModelForCausalLM
 SAVED = Path(__file__).parent / "saved"
 UP = "model.layers.0.mlp.up_proj"
-pytestmark = pytest.mark.filterwarnings("ignore:.*slow dequantize")
 
 
 def preset(name):
@@ -273,19 +272,6 @@ def test_a_quantization_config_of_none_is_the_default(loader, writer, tmp_path):
     assert_same_bits(list(given.values()), list(expected.values()))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
-def test_quantized_experts_are_refused(name, tmp_path):
-    def quantize_one(config, state):
-        key = next(key for key in state if ".experts." in key)
-        state[key], state[key + "_scale_inv"] = state[key].to(torch.float8_e4m3fn), torch.ones(1, 1)
-
-    write.fp8(tiny_model(name), tmp_path)
-    assert logits(Auto.from_pretrained(tmp_path)).isfinite().all()
-    write.edit(tmp_path, quantize_one)
-    with pytest.raises(NotImplementedError, match="quantized experts, such as"):
-        Auto.from_pretrained(tmp_path)
-
-
 def test_no_other_package_is_needed_and_converting_takes_over_no_format(tmp_path):
     preset("W4A16")(model_for("W4"), tmp_path)
     python_output(
@@ -339,14 +325,14 @@ def test_a_float_checkpoint_is_quantized_as_it_loads(device, name, format, tmp_p
     expected = quantize_model(
         Auto.from_pretrained(tmp_path, device_map=device), format, group_size=32
     )
-    held, quantize = [], transformers_backend.quantized
+    held, quantize = [], transformers_backend.quantized_weights
 
-    def watched(weight, *options):
-        held.append(weakref.ref(weight._base if weight._base is not None else weight))
-        assert sum(each() is not None for each in held) == 1
-        return quantize(weight, *options)
+    def watched(layer, floats, **options):
+        assert not any(each() is not None for each in held)
+        held.extend(weakref.ref(w if w._base is None else w._base) for w in floats.values())
+        return quantize(layer, floats, **options)
 
-    monkeypatch.setattr(transformers_backend, "quantized", watched)
+    monkeypatch.setattr(transformers_backend, "quantized_weights", watched)
     config = transformers_backend.OprackConfig(format, group_size=32)
     model = Auto.from_pretrained(tmp_path, device_map=device, quantization_config=config)
     assert len(held) >= 8

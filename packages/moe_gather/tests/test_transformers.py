@@ -166,3 +166,25 @@ def test_ungated_experts_with_a_norm(device):
     ours = partial(transformers_backend.experts_forward, experts)
     with poisoned_allocations():
         assert_near(step(experts, x, ids.where(local, 5), weights, ours), exact, 1e-5)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_bf16_experts_run_fused_if_the_other_wheel_is_there(device, name, monkeypatch):
+    fused = pytest.importorskip("oprack.cutlass_quantize.transformers_experts")
+    calls, op = [], fused.fused_experts
+    monkeypatch.setattr(fused, "fused_experts", lambda *a, **k: calls.append(a) or op(*a, **k))
+    ours = experts_of(twins(name, device, torch.bfloat16)[1])
+    inputs = choices(ours, device, torch.bfloat16)
+    with_it = step(ours, *inputs)
+    assert len(calls) == (name != "gpt-oss")  # Whose weights are transposed.
+    monkeypatch.setattr(transformers_backend, "_fused", None)
+    assert_near(with_it, step(ours, *inputs), 0.02)
+
+
+@pytest.mark.parametrize("kind", ["llama4_text", "jetmoe"])
+def test_a_model_that_would_ignore_the_backend_is_refused(kind):
+    config = partial(transformers.AutoConfig.for_model, kind, vocab_size=97, num_hidden_layers=1)
+    with torch.device("meta"):
+        transformers.AutoModelForCausalLM.from_config(config())
+        with pytest.raises(NotImplementedError, match="Experts never calls an experts backend"):
+            transformers.AutoModelForCausalLM.from_config(config(), experts_implementation="oprack")

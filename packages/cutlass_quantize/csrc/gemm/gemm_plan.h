@@ -3,19 +3,10 @@
 
 #include <cmath>
 
+#include "gemm/shape.h"
 #include "gemm/tuned.h"
 
 namespace oprack {
-
-struct GemmShape {
-  GemmPolicies policies;
-  int64_t m, n, k;  // All positive.
-  int64_t groups = 1;
-  bool uneven = false;         // Only the GPU knows the sizes of the groups.
-  bool aligned_output = true;  // Its rows start on 16-byte boundaries.
-
-  bool operator==(const GemmShape&) const = default;
-};
 
 // Calls `visit(plan, nanoseconds)` for each candidate, in an order that the costs do not change.
 template <typename Visit>
@@ -55,13 +46,6 @@ class GemmCandidates {
     return tile.swaps_ab() ? Share::kTokens : Share::kWeights;
   }
 
-  // The tiles down an average group, whose size is taken to vary as a random count does.
-  double tiles_down(double rows, int tokens) const {
-    const double spread = shape_.uneven ? 1.2 * std::sqrt(rows) : 0;
-    const auto tiles = [&](double size) { return std::ceil(std::max(size, 1.0) / tokens); };
-    return (tiles(rows - spread) + tiles(rows) + tiles(rows + spread)) / 3;
-  }
-
   // Returns whether so many parts of k are possible.
   bool consider(const Tile& tile, double step_ns, int split) {
     const int64_t rows = tile.swaps_ab() ? shape_.n : ceil_div(shape_.m, shape_.groups);
@@ -69,7 +53,7 @@ class GemmCandidates {
     int64_t across = ceil_div(tile.swaps_ab() ? shape_.m : shape_.n, tile.channels);
     GemmPlan plan{.tile = tile, .share = share_for(tile, down, across, split), .split = split};
     if (plan.share == Share::kTokens) across = round_up(across, 2);
-    const double tiles = shape_.groups * tiles_down(rows, tile.tokens) * across * split;
+    const double tiles = shape_.groups * shape_.tiles_down(rows, tile.tokens) * across * split;
     const double steps = double(ceil_div(shape_.k, 128)) / split;
     const int outputs = tile.channels * tile.tokens;
 
@@ -115,14 +99,9 @@ class GemmCandidates {
           costs_.late_start_ns + costs_.ping_pong_end_ns);
   }
 
-  // Arithmetic and memory overlap, though not fully where they take about as long.
   void offer(const GemmPlan& plan, double arithmetic_ns, double rest_ns) {
-    const auto& [policies, m, n, k, groups, uneven, aligned] = shape_;
-    const double w_bytes = double(std::min(groups, m) * n) * k * bits_of(policies.operands.w) / 8;
-    const double x_bytes = double(m) * k * bits_of(policies.operands.x) / 8;
-    const double memory_ns = (w_bytes + x_bytes + 2.0 * m * n) / costs_.memory_bytes_per_ns;
-    const auto fourth = [](double x) { return x * x * x * x; };
-    visit_(plan, std::sqrt(std::sqrt(fourth(arithmetic_ns) + fourth(memory_ns))) + rest_ns);
+    const double memory_ns = shape_.bytes() / costs_.memory_bytes_per_ns;
+    visit_(plan, overlapped(arithmetic_ns, memory_ns) + rest_ns);
   }
 
   const GemmShape shape_;
@@ -133,15 +112,9 @@ class GemmCandidates {
 
 // The candidate with the least estimated time, or else the one with the number `forced`.
 inline GemmPlan plan_gemm(const GemmShape& shape, int sm_count, int forced = -1) {
-  GemmPlan best{};
-  double best_ns = INFINITY;
-  int number = 0;
-  const auto keep_best = [&](const GemmPlan& plan, double ns) {
-    if (number++ == forced) ns = 0;
-    if (ns < best_ns) best = plan, best_ns = ns;
-  };
-  GemmCandidates(shape, sm_count, kTunedCosts, keep_best).list();
-  return best;
+  Quickest<GemmPlan> best{forced};
+  GemmCandidates(shape, sm_count, kTunedCosts, std::ref(best)).list();
+  return best.plan;
 }
 
 }  // namespace oprack

@@ -12,6 +12,16 @@ inline int shift_for(int columns, int k) {
   return columns >= k ? 31 : std::countr_zero(unsigned(columns));
 }
 
+// Enters `kernel_of(i)` for every `kStep`th constant i from `kIndex` on.
+template <int kIndex, int kStep, int kCount, typename KernelOf>
+bool enter_kernels(const void* (&kernels)[kCount], KernelOf kernel_of) {
+  if constexpr (kIndex < kCount) {
+    kernels[kIndex] = kernel_of(std::integral_constant<int, kIndex>{});
+    enter_kernels<kIndex + kStep, kStep>(kernels, kernel_of);
+  }
+  return true;
+}
+
 // Loads a kernel at its first use on a device. `ready_on` has a bit for each device.
 inline void allow_shared_memory(const Gpu& gpu, const void* kernel, int bytes,
                                 std::atomic<uint64_t>& ready_on) {
@@ -34,7 +44,7 @@ void launch_in_clusters(const Gpu& gpu, const void* kernel, int blocks, int clus
                                   .dynamicSmemBytes = size_t(shared_bytes),
                                   .stream = stream_of(gpu),
                                   .attrs = attributes,
-                                  .numAttrs = cluster > 1 ? 2u : 1u};
+                                  .numAttrs = cluster > 1 ? 2u : gpu.overlap_launches};
   void* addresses[] = {const_cast<Arguments*>(&arguments)};
   check_cuda(cudaLaunchKernelExC(&config, kernel, addresses));
 }

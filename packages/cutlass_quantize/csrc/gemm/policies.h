@@ -55,6 +55,8 @@ inline constexpr GemmPolicies kFp8{kFp8Operands};
 inline constexpr GemmPolicies kFp8Precise{kFp8Operands, Scaling::kRows, Accumulation::kPromoted};
 inline constexpr GemmPolicies kFp8Blocks{kFp8Operands, Scaling::kBlocks, Accumulation::kPromoted};
 inline constexpr GemmPolicies kInt8{{Element::kInt8, Element::kInt8}};
+inline constexpr GemmPolicies kLongInt8{kInt8.operands, Scaling::kRows, Accumulation::kPromoted};
+inline constexpr GemmPolicies kBf16{{Element::kBf16, Element::kBf16}};
 inline constexpr GemmPolicies kBf16Int4{{Element::kBf16, Element::kInt4}};
 inline constexpr GemmPolicies kFp8Int4{{Element::kFp8, Element::kInt4}};
 

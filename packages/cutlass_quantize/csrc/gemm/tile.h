@@ -74,11 +74,6 @@ struct Tile {
   constexpr int w_block_scales() const { return (swaps_ab() ? tokens : channels) / kMmaChannels; }
 };
 
-// Clusters stay within a GPC, which leaves some SMs over.
-constexpr int usable_sms(int sm_count, int cluster) {
-  return cluster <= 2 ? sm_count : sm_count - 3 * cluster;
-}
-
 // What two neighbouring blocks fetch once for both.
 enum class Share { kNothing, kTokens, kWeights };
 

@@ -20,10 +20,11 @@ inline void check_size(const Call& call, int64_t value, const char* name) {
              ", but must be from 0 to 2^31 - 257");
 }
 
-inline void check_matrix(const Call& call, const Tensor& tensor, const char* name, int64_t rows,
-                         int64_t columns) {
-  call.check(tensor.sizes().equals({rows, columns}), name, " must have shape [", rows, ", ",
-             columns, "], but has shape ", ShapeOf{tensor});
+inline void check_shape(const Call& call, const Tensor& tensor, const char* name, Sizes sizes) {
+  if (tensor.sizes().equals(sizes)) return;
+  std::string wanted;
+  for (int64_t size : sizes) wanted += (wanted.empty() ? "" : ", ") + std::to_string(size);
+  call.check(false, name, " must have shape [", wanted, "], but has shape ", ShapeOf{tensor});
 }
 
 inline void refuse(const Call& call, bool option, const char* name) {

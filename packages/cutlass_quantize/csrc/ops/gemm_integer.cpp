@@ -1,5 +1,6 @@
 // The GEMMs with INT8 operands or INT4 weights.
 #include "ops/checks.h"
+#include "ops/layer_inputs.h"
 #include "ops/product.h"
 
 namespace oprack {
@@ -34,8 +35,7 @@ Tensor bf16i4bf16_rowwise(const Tensor& X, const Tensor& W, const Tensor& w_scal
   check_float_rows(call, X, "X");
   const Int4Weights weights(call, {"W", "w_scale_group", "w_zero_group"}, W, w_scale_group,
                             w_zero_group, X.sizes().back(), group_size);
-  const bool is_bf16 = X.scalar_type() == ScalarType::BFloat16;
-  Product product(call, kBf16Int4, is_bf16 ? X : call.converted(X, ScalarType::BFloat16), weights);
+  Product product(call, kBf16Int4, as_bf16(call, X), weights);
   product.set_bias(bias);
   return product.run(/*flat=*/true);
 }

@@ -18,29 +18,48 @@ class Product {
   // Of the blocks of an operand with these rows: [blocks down, blocks along k], or the transpose.
   BlockScales block_scales(const Tensor& scales, const char* name, int rows, int64_t block_rows,
                            int64_t block_k, bool k_first);
-  void set_bias(const OptionalTensor& bias);
+  // Those of stacked weights: [groups, blocks down, blocks along k].
+  BlockScales stacked_block_scales(const Tensor& scales, const char* name, int64_t block_rows,
+                                   int64_t block_k);
+  void set_bias(const OptionalTensor& bias, const char* name = "bias");
+  // Whether the kernel takes `Activated::block_scales`. Only the outputs may change afterwards.
+  bool can_quantize_activation();
 
   // The result keeps the leading dimensions of x, unless `flat`.
   Tensor run(bool flat = false);
   void run_into(const Tensor& output);
+  void write();  // To the outputs that `gemm` has.
 
   Gemm gemm;
+  bool of_experts = false;  // Which may gather, activate, and have any policies.
+  // A layer's FP8 operands may be rounded to bf16 with their scales, which is a 16th of their
+  // error.
+  bool may_scale_operands = false;
 
  private:
-  void set_sizes(int64_t groups, int64_t n);
+  enum class Kernel { kTiled, kGrouped, kPortable, kSlabs };
+
+  void set_sizes();
   void check_each_row(const Tensor& values, const char* name, int64_t count, const char* of) const;
   std::vector<int64_t> output_shape() const;
   void write(const Tensor& out);
-  const char* why_not_on_hopper() const;
+  void run_on_host();
+  void choose_kernel();
+  bool is_direct() const;
   template <typename Device>
   void run_on_hopper(const Device& gpu);
-  void dequantize_and_multiply(const Tensor& out);
+  template <typename Device>
+  void run_in_slabs(const Device& gpu);
 
   Call& call_;
   Tensor x_, w_;
-  OptionalTensor bias_;
+  OptionalTensor bias_, out_;
   const char *x_name_ = "XQ", *w_name_ = "the weights";
   const Int4Weights* int4_ = nullptr;
+  std::optional<Kernel> kernel_;
 };
+
+// Runs a grouped product with `w_is_transposed`, and says so, if a kernel is quicker than torch's.
+bool try_transposed_experts(Call& call, const Gemm& gemm);
 
 }  // namespace oprack

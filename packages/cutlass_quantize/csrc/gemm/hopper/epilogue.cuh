@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "gemm/epilogue.cuh"
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/wgmma.cuh"
 #include "oprack/floats.h"
@@ -107,14 +108,10 @@ class Epilogue {
   }
   __device__ __forceinline__ void read_bias(int i, int row) {
     const Gemm& p = a_.problem;
-    bias_bits_[i] = !p.bias                           ? 0
-                    : p.bias_dtype == DType::kFloat32 ? static_cast<const uint32_t*>(p.bias)[row]
-                                                      : static_cast<const uint16_t*>(p.bias)[row];
+    bias_bits_[i] = p.bias ? read_bits(p.bias, row, p.bias_dtype) : 0;
   }
   __device__ __forceinline__ float bias(int i) const {
-    const uint32_t bits = bias_bits_[i];
-    if (a_.problem.bias_dtype == DType::kFloat16) return __ushort_as_half(bits);
-    return __uint_as_float(a_.problem.bias_dtype == DType::kFloat32 ? bits : bits << 16);
+    return float_of_bits(bias_bits_[i], a_.problem.bias_dtype);
   }
 
   // The blocks that split k take turns at the subtiles.
@@ -249,7 +246,7 @@ class Epilogue {
   const int warpgroup_, warp_;
   float token_scales_[ceil_div(kTile.tokens, kWarpgroup)] = {};
   float channel_scales_[2 * kStrips] = {};
-  uint32_t bias_bits_[2 * kStrips] = {};  // Converting them in `begin` would wait for them.
+  uint32_t bias_bits_[2 * kStrips] = {};
 };
 
 }  // namespace oprack

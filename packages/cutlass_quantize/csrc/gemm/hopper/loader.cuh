@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "gemm/async_copy.cuh"
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/work.cuh"
 
@@ -124,8 +125,7 @@ class Loader {
     const BlockScales &x = a_.problem.x_blocks, &w = a_.problem.w_blocks;
     const int lane = threadIdx.x % kWarp, block = step * kTile.depth() >> a_.group_shift;
     const auto copy = [&](int slot, const float* from) {
-      const uint32_t to = cute::cast_smem_ptr_to_uint(pipeline_.scales() + slot * sizeof(float));
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+      copy_float_async(shared_address(pipeline_.scales() + slot * sizeof(float)), from);
     };
 #pragma unroll
     for (int i = 0; i * kWarp < kTile.x_block_scales(); ++i) {

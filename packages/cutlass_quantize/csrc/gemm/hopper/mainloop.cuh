@@ -51,7 +51,8 @@ class Mainloop {
     const Slab w(pipeline_.w() + (first_strip_ + strip) * kMmaChannels * kSlabBytes);
 #pragma unroll
     for (int at = 0; at < kSlabBytes; at += kMmaBytes) {
-      Wgmma<kTile>::issue(w.at(at), x.at(at), sums, add || at > 0);
+      Wgmma<kTile.policies.operands.x, kTile.tokens>::issue(w.at(at), x.at(at), sums,
+                                                            add || at > 0);
     }
   }
 
@@ -67,7 +68,8 @@ class Mainloop {
     for (int i = 0; i < Upconverter::kMmas; ++i) {
       const int at = (half * Upconverter::kMmas + i) * kMmaBytes;
       const int in_stage = at / kSlabBytes * kTile.tokens * kSlabBytes + at % kSlabBytes;
-      Wgmma<kTile>::issue(w[i], x.at(in_stage), sums, add || i > 0);
+      Wgmma<kTile.policies.operands.x, kTile.tokens>::issue(w[i], x.at(in_stage), sums,
+                                                            add || i > 0);
     }
   }
 

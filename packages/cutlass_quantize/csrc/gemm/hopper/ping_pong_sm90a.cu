@@ -77,6 +77,8 @@ void launch_ping_pong(const Gpu& gpu, const Gemm& p) {
   if (p.m > p.n && p.n >= 4096 && p.m % 1024 == 0 && p.n % 1024 == 0) {
     arguments.scheduler.raster_order = decltype(arguments.scheduler.raster_order)::AlongN;
     arguments.scheduler.max_swizzle_size = 4;
+  } else if (p.m >= 4096 && p.n >= 8192 && p.m % 256 == 0 && p.n % 256 == 0) {
+    arguments.scheduler.max_swizzle_size = 2;
   }
 
   const cutlass::Status status =

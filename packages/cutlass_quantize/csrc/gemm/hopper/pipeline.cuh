@@ -3,33 +3,10 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include "gemm/cluster.cuh"
 #include "gemm/hopper/arguments.cuh"
 
 namespace oprack {
-
-__device__ __forceinline__ uint8_t* shared_memory() {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  return memory;
-}
-
-// All threads of the cluster meet. That orders no memory but barriers that were just initialized:
-// `cute::cluster_sync` waits for global memory too, which takes half a microsecond.
-__device__ __forceinline__ void meet_cluster() {
-  __syncwarp();
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
-}
-
-// The same, and then each can read what the others wrote to their shared memory.
-__device__ __forceinline__ void share_with_cluster() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-#else
-  asm volatile("fence.acq_rel.cluster;" ::: "memory");
-#endif
-  meet_cluster();
-  asm volatile("" ::: "memory");
-}
 
 // Each thread has its own copy, and steps it along.
 template <Tile kTile>

@@ -3,20 +3,13 @@
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // For token counts such as 160.
 
 #include "gemm/hopper/kernel.cuh"
+#include "gemm/launch.cuh"
 
 namespace oprack {
 namespace {
 
-template <int kIndex>
-bool enter_kernels() {
-  if constexpr (kIndex < kTileCount) {
-    gemm_kernels[kIndex] = gemm_kernel_of<kTiles[kIndex]>();
-    enter_kernels<kIndex + OPRACK_PARTS>();
-  }
-  return true;
-}
-
-[[maybe_unused]] const bool entered = enter_kernels<OPRACK_PART>();
+[[maybe_unused]] const bool entered = enter_kernels<OPRACK_PART, OPRACK_PARTS>(
+    gemm_kernels, [](auto index) { return gemm_kernel_of<kTiles[index()]>(); });
 
 }  // namespace
 }  // namespace oprack

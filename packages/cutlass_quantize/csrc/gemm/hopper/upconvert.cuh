@@ -5,7 +5,7 @@
 
 #include "gemm/hopper/pipeline.cuh"
 #include "gemm/hopper/wgmma.cuh"
-#include "gemm/int4.cuh"
+#include "gemm/upconvert.cuh"
 #include "oprack/vector.cuh"
 
 namespace oprack {

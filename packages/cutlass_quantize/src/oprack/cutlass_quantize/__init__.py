@@ -3,6 +3,7 @@
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
 from .convert import dequantize_model, quantize_model
+from .experts import fused_experts
 from .gemm import (
     f8f8bf16,
     f8f8bf16_blockwise,
@@ -39,12 +40,14 @@ from .quantize import (
     quantize_fp8_per_tensor,
     quantize_fp8_per_tensor_fixed_scale,
 )
+from .quantized_experts import QuantizedExperts
 
 __all__ = [
     "BlockFp8Linear",
     "Fp8Linear",
     "Int4Linear",
     "Int8Linear",
+    "QuantizedExperts",
     "bf16i4bf16_rowwise",
     "build_info",
     "check_errors",
@@ -60,6 +63,7 @@ __all__ = [
     "f8f8bf16_rowwise_out",
     "f8f8bf16_tensorwise",
     "f8i4bf16_rowwise",
+    "fused_experts",
     "get_fp8_per_tensor_scale",
     "i8i8bf16",
     "i8i8bf16_dynamic",

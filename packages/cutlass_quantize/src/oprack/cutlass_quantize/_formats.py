@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._chunks import row_chunks
+from ._dequantize import dequantize_blocks
 from ._frozen import _FrozenLinear
 from ._int4_ranges import fit_int4
 from ._runtime import call, ops
@@ -137,15 +138,9 @@ class _Fp8Blocks(_FrozenLinear):
 
     def _dequantize(self, dtype: torch.dtype, *stored: Tensor) -> Tensor:
         codes, scale = stored
-        (outputs, inputs), (down, along) = codes.shape, self.block_size
-        by_row = scale[torch.arange(outputs, device=scale.device) // down]
-        # On the CPU, Inductor would leave a partial block unwritten if one loop took it too.
-        whole = inputs // along
-        blocks = codes[:, : whole * along].reshape(outputs, whole, along).to(dtype)
-        weight = blocks.mul_(by_row[:, :whole, None]).flatten(1)
-        if whole * along == inputs:
-            return weight
-        return torch.cat([weight, codes[:, whole * along :].to(dtype).mul_(by_row[:, whole:])], 1)
+        down, along = self.block_size
+        by_row = scale[torch.arange(codes.shape[0], device=scale.device) // down]
+        return dequantize_blocks(codes, by_row, along, dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if prefix + "weight_scale_inv" in state_dict:  # As `save_pretrained` names it.

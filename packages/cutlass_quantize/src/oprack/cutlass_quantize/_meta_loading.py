@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ._frozen import _FrozenLinear
+from ._buffers import _Frozen
 
 
 def complete_after_load(model: Any) -> None:
@@ -35,8 +35,8 @@ def _complete(model: Any, report: Any) -> None:
         empty = torch.empty_like(model.get_buffer(name), device=model.device)
         setattr(model.get_submodule(path), own, empty)
     for module in model.modules():
-        module._is_hf_initialized = isinstance(module, _FrozenLinear)
-        if isinstance(module, _FrozenLinear) and module._float_dtype == dtype:
+        module._is_hf_initialized = isinstance(module, _Frozen)
+        if isinstance(module, _Frozen) and module._float_dtype == dtype:
             module._float_dtype = model.dtype
     model.initialize_weights()
 

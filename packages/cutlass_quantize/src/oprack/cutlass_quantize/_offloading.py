@@ -38,14 +38,21 @@ def let_hook_find_codes(hook: Any) -> None:
         each.weights_map = _CodesAsWeight(each.weights_map)
 
 
-def take_weight(model: nn.Module, name: str) -> Tensor:
+def place_new_buffers(layer: nn.Module) -> None:
+    """A hook moves only those buffers to its device that the layer had when it was attached."""
+    for each in _offloading_hooks(getattr(layer, "_hf_hook", None)):
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, buffer.to(each.execution_device))
+
+
+def take_weight(model: nn.Module, name: str, own: str = "weight") -> Tensor:
     """A layer's weight. If accelerate has offloaded it, this takes it out of that hook's care."""
-    weight: Any = model.get_submodule(name).weight
+    weight: Any = getattr(model.get_submodule(name), own)
     parts = name.split(".") if name else []
     for depth in range(len(parts), -1, -1) if weight.is_meta else ():
         hook = getattr(model.get_submodule(".".join(parts[:depth])), "_hf_hook", None)
         for each in _offloading_hooks(hook):
-            key = ".".join([*parts[depth:], "weight"])
+            key = ".".join([*parts[depth:], own])
             if each.original_devices.pop(key, None):
                 if each.offload_buffers:
                     _keep_buffers_resident(each, model.get_submodule(".".join(parts[:depth])))

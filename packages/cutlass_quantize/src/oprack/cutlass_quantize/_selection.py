@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from ._frozen import _FrozenLinear
+from ._buffers import _Frozen
+from .quantized_experts import weight_names
+from .transformers_experts import activation_of
 
 _HEAD = re.compile(r"(.*_)?head|lm_heads|classifier|score|qa_outputs")
 _ADAPTER = re.compile(r".*(lora|adapter).*|modules_to_save|prompt_encoder")
@@ -21,25 +23,50 @@ def is_conv1d(layer: nn.Module) -> bool:
     )
 
 
+def is_experts(layer: nn.Module) -> bool:
+    """transformers gives this attribute to the modules that an experts backend can run."""
+    return "has_gate" in vars(layer)
+
+
 def float_layers(model: nn.Module) -> dict[str, Any]:
+    """Linear layers, and modules that have the weights of many experts."""
     return {
         name: layer
         for name, layer in model.named_modules()
-        if is_conv1d(layer)
-        or (isinstance(layer, nn.Linear) and not isinstance(layer, _FrozenLinear))
+        if not isinstance(layer, _Frozen)
+        and (
+            is_conv1d(layer)
+            or isinstance(layer, nn.Linear)
+            or is_experts(layer)
+            or _has_own_experts(layer)
+        )
     }
+
+
+def _has_own_experts(layer: nn.Module) -> bool:
+    return type(layer).__name__.endswith("Experts") and bool(layer._parameters)
+
+
+def weights_of(layer: Any) -> dict[str, Any]:
+    names = weight_names(layer) if is_experts(layer) else ["weight"]
+    return {name: getattr(layer, name) for name in names}
 
 
 def quantized_layers(model: nn.Module) -> dict[str, Any]:
     modules = model.named_modules(remove_duplicate=False)
-    return {name: layer for name, layer in modules if isinstance(layer, _FrozenLinear)}
+    return {name: layer for name, layer in modules if isinstance(layer, _Frozen)}
 
 
 def obstacle(layer: Any) -> str | None:
     """Why the layer cannot be converted, whatever a filter says."""
-    if type(layer) is not nn.Linear and not is_conv1d(layer):
-        return "a subclass of nn.Linear"
-    if type(layer._parameters.get("weight")) is not nn.Parameter:
+    if is_experts(layer):
+        if activation_of(layer) is None:
+            return "an activation or a norm that fused_experts lacks"
+    elif type(layer) is not nn.Linear and not is_conv1d(layer):
+        is_linear = isinstance(layer, nn.Linear)
+        return "a subclass of nn.Linear" if is_linear else "experts that take no backend"
+    names = weight_names(layer) if is_experts(layer) else ["weight"]
+    if any(type(layer._parameters.get(name)) is not nn.Parameter for name in names):
         return "a weight that is computed or sharded"
     return None
 
@@ -47,11 +74,10 @@ def obstacle(layer: Any) -> str | None:
 def default_exclusions(model: nn.Module, layers: dict[str, Any]) -> dict[str, str]:
     """Why some of `layers` are better left as floats, by name."""
     heads, tied, adapters = _heads(model), _tied_weights(model), _adapters(model)
+    weights = {name: list(weights_of(layer).values()) for name, layer in layers.items()}
     sizes = [
         sum(
-            layer.weight.numel()
-            for layer in layers.values()
-            if layer.weight.requires_grad == trains
+            each.numel() for own in weights.values() for each in own if each.requires_grad == trains
         )
         for trains in (False, True)
     ]
@@ -62,13 +88,15 @@ def default_exclusions(model: nn.Module, layers: dict[str, Any]) -> dict[str, st
         # The layer that PEFT wraps has a part of this name, and is no adapter itself.
         if layer in adapters or (any(map(_ADAPTER.fullmatch, parts)) and parts[-1] != "base_layer"):
             reasons[name] = "an adapter"
+        elif is_experts(layer) and parts[-1] == "base_layer":
+            reasons[name] = "experts whose weights an adapter changes"
         elif _is_router(model, name, layer):
             reasons[name] = "a router"
         elif layer in heads or any(map(_HEAD.fullmatch, parts)):
             reasons[name] = "an output head"
-        elif layer.weight in tied:
+        elif tied.intersection(weights[name]):
             reasons[name] = "a tied weight"
-        elif mostly_frozen and layer.weight.requires_grad:
+        elif mostly_frozen and weights[name][0].requires_grad:
             reasons[name] = "trainable, in a frozen model"
     return reasons
 

@@ -9,14 +9,23 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.hub import tqdm  # type: ignore[attr-defined]
 
-from ._formats import FORMATS, Format, quantized
+from ._buffers import _Frozen
+from ._formats import FORMATS, Format, Weights, quantized
 from ._frozen import _FrozenLinear
 from ._offloading import take_weight
-from ._selection import default_exclusions, float_layers, is_conv1d, obstacle
+from ._selection import (
+    default_exclusions,
+    float_layers,
+    is_conv1d,
+    is_experts,
+    obstacle,
+    weights_of,
+)
 from .linear import freeze
+from .quantized_experts import by_outputs, freeze_experts, quantized_projection
 
 Filter = Callable[[str, nn.Linear], bool]
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,28 +39,32 @@ def quantize_model(
     filter: Filter | None = None,
     group_size: int = 128,
 ) -> Model:
-    """Turn the linear layers of `model` into quantized layers, and return it.
+    """Turn the linear layers and experts of `model` into quantized ones, and return it.
 
-    These are `nn.Linear`, without its subclasses, and transformers' `Conv1D`. Each stays the same
-    object, with its bias and hooks. What was converted, and what was left and why, is logged.
+    These are `nn.Linear`, without its subclasses, and transformers' `Conv1D` and experts modules.
+    Each stays the same object, with its bias and hooks. What was converted, and what was left and
+    why, is logged.
 
     Args:
         model: on any device, meta included.
         format: "fp8", "block_fp8", "int8" or "int4".
         filter: takes a layer's name and the layer, and alone decides whether to convert it.
+            For experts it gets an `nn.Linear` without values, as large as one's first projection.
             Without one, output heads, tied weights, routers and adapters are left as they are.
         group_size: for "int4".
     """
     check_format(format, "quantize_model")
     (chosen, left), before = choose_layers(model, filter), _megabytes(model)
-    count = sum(layer.weight.numel() for layer in chosen.values() if not layer.weight.is_meta)
+    count = sum(
+        w.numel() for layer in chosen.values() for w in weights_of(layer).values() if not w.is_meta
+    )
     with tqdm(
         total=len(chosen), disable=count < _WEIGHTS_WORTH_A_PROGRESS_BAR, unit="layer"
     ) as bar:
         for name, layer in chosen.items():
-            weight = take_weight(model, name)
-            weights = quantized(weight.T if is_conv1d(layer) else weight, format, group_size)
-            freeze(layer, weights, weight.dtype)
+            floats = {own: take_weight(model, name, own) for own in weights_of(layer)}
+            dtype = next(iter(floats.values())).dtype
+            freeze_layer(layer, quantized_weights(layer, floats, format, group_size), dtype)
             bar.update(1)
     for layer in float_layers(model).values():
         if not obstacle(layer):
@@ -74,12 +87,41 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """
     trains = all(parameter.requires_grad for parameter in model.parameters())
     for module in model.modules():
-        if isinstance(module, _FrozenLinear):
+        if isinstance(module, _Frozen):
             module._thaw(trains, dtype)
     for module in model.modules():
         if forget := getattr(vars(module).get("hf_quantizer"), "forget_quantization", None):
             forget(module)
     return model
+
+
+def quantized_weights(
+    layer: Any, floats: dict[str, Tensor], format: str, group_size: int
+) -> dict[str, Weights]:
+    """Of the layer's weights, by their names."""
+    if is_experts(layer):
+        return {
+            name: quantized_projection(layer, name, each, format, group_size)
+            for name, each in floats.items()
+        }
+    weight = floats["weight"]
+    return {"weight": quantized(weight.T if is_conv1d(layer) else weight, format, group_size)}
+
+
+def freeze_layer(layer: Any, weights: dict[str, Weights], dtype: torch.dtype) -> None:
+    if is_experts(layer):
+        freeze_experts(layer, weights, dtype)
+    else:
+        freeze(layer, weights["weight"], dtype)
+
+
+def _as_linear(layer: Any) -> Any:
+    if not is_experts(layer):
+        return layer
+    name, weight = next(iter(weights_of(layer).items()))
+    _, outputs, inputs = by_outputs(layer, name, weight.detach().to("meta")).shape
+    linear = nn.Linear(inputs, outputs, layer.has_bias, "meta", weight.dtype)
+    return linear.requires_grad_(weight.requires_grad)
 
 
 def check_format(format: str, caller: str) -> None:
@@ -98,17 +140,19 @@ def choose_layers(model: nn.Module, filter: Filter | None) -> tuple[dict[str, An
         left |= {
             name: "refused by the filter"
             for name, layer in possible.items()
-            if not filter(name, layer)
+            if not filter(name, _as_linear(layer))
         }
     return {name: layer for name, layer in layers.items() if name not in left}, left
 
 
 def _refuse_codes(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """torch would load the codes of a quantized layer into a float one, without their scales."""
-    scales = {prefix + "weight_scale", prefix + "weight_scale_inv"}
-    if scales & state_dict.keys() and not isinstance(layer, _FrozenLinear):
+    if isinstance(layer, _Frozen):
+        return
+    name = "down_proj" if is_experts(layer) else "weight"
+    if {f"{prefix}{name}_scale", f"{prefix}{name}_scale_inv"} & state_dict.keys():
         raise RuntimeError(
-            f"{prefix}weight is quantized in the checkpoint, but quantize_model left that layer "
+            f"{prefix}{name} is quantized in the checkpoint, but quantize_model left that layer "
             "alone; give it a `filter` that takes the layers which were converted then"
         )
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from ._buffers import change_class
 from ._formats import (
     BLOCK_SIZE,
     Weights,
@@ -19,7 +20,6 @@ from ._formats import (
     quantized,
     row_weights,
 )
-from ._frozen import change_class
 from ._selection import is_conv1d
 
 

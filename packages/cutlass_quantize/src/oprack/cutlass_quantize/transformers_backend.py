@@ -6,18 +6,20 @@ wheel's layers. A process that converts a model can load what oprack has saved w
 
 import copy
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._formats import Format, quantized
-from ._selection import float_layers, is_conv1d, quantized_layers
-from .convert import Filter, check_format, choose_layers, dequantize_model
+from ._formats import Format
+from ._selection import float_layers, is_conv1d, is_experts, quantized_layers, weights_of
+from .convert import Filter, check_format, choose_layers, dequantize_model, quantized_weights
 
 try:
     from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
     from transformers.quantizers import auto
     from transformers.quantizers.base import HfQuantizer
     from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -28,12 +30,10 @@ from . import _meta_loading
 from ._checkpoints import own, published
 from ._checkpoints.configs import NAME, SavedConfig, register_configs
 from ._checkpoints.portable import portable_form
-from ._checkpoints.saved_layer import Build, Settings
-from ._checkpoints.staging import Staged, check_shape
+from ._checkpoints.saved_layer import Settings
+from ._checkpoints.staging import ExactRenaming, Recipe, Staged, check_shape
 
 __all__ = ["OprackConfig", "register"]
-
-_Layers = Iterator[tuple[str, dict[str, Tensor], Build]]
 
 
 def register() -> None:
@@ -63,33 +63,31 @@ class OprackConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": NAME, "format": self.format, "group_size": self.group_size}
 
-    def _layers(self, model: Any) -> _Layers:
+    def _layers(self, model: Any) -> dict[str, Recipe]:
+        recipes = {}
         for name, layer in choose_layers(model, self.filter)[0].items():
-
-            def build(saved: dict[str, Tensor], transposed: bool = is_conv1d(layer)) -> Any:
-                weight = saved["weight"]
-                return quantized(weight.T if transposed else weight, self.format, self.group_size)
-
-            yield name, {"weight": layer.weight.detach().to(_float_dtype(model, name))}, build
+            dtype = _float_dtype(model, name)
+            # Some of transformers' converters look a weight up as a parameter.
+            saved = {
+                own: nn.Parameter(each.to(dtype), False) for own, each in weights_of(layer).items()
+            }
+            like = copy.copy(layer)  # It keeps the class, which the layer loses while it is filled.
+            build = partial(quantized_weights, like, format=self.format, group_size=self.group_size)
+            recipes[name] = Recipe.at_once(saved, build)
+        return recipes
 
 
 def _float_dtype(model: Any, name: str) -> torch.dtype:
-    kept_wide = model._get_dtype_plan(model.dtype)
-    wide = any(re.search(pattern, f"{name}.weight") for pattern in kept_wide)
-    return torch.float32 if wide else model.get_submodule(name).weight.dtype
-
-
-def _published_layers(model: Any, config: SavedConfig, files: list[str] | None) -> _Layers:
-    if not files:
-        raise NotImplementedError(f"oprack reads a {config.method} checkpoint only from its files")
-    settings = Settings(config.method, config.values)
-    for name, saved, build in published.quantized_layers(model, settings, files):
-        has_bias = model.get_submodule(name).bias is not None
-        yield name, {k: v for k, v in saved.tensors.items() if k != "bias" or not has_bias}, build
+    own, weight = next(iter(weights_of(model.get_submodule(name)).items()))
+    wide = any(
+        re.search(pattern, f"{name}.{own}") for pattern in model._get_dtype_plan(model.dtype)
+    )
+    return torch.float32 if wide else weight.dtype
 
 
 class _Quantizer(HfQuantizer):
     quantization_config: Any
+    _keys: dict[str, str]  # Of the staged tensors that transformers would misread, in the model.
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -105,11 +103,8 @@ class _Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For `device_map="auto"`, and for the memory that transformers reserves."""
         path, _, name = param_name.rpartition(".")
-        if (
-            self.pre_quantized
-            or name != "weight"
-            or not isinstance(model.get_submodule(path), Staged)
-        ):
+        layer = model.get_submodule(path)
+        if self.pre_quantized or not isinstance(layer, Staged) or name not in layer._buffers:
             return param.element_size()
         config = self.quantization_config
         return 0.5 + 4 / config.group_size if config.format == "int4" else 1
@@ -146,23 +141,39 @@ class _Quantizer(HfQuantizer):
     ) -> None:
         config = self.quantization_config
         if isinstance(config, OprackConfig):
-            layers = list(config._layers(model))
+            recipes = config._layers(model)
         elif config.method == NAME:
             published.headers(checkpoint_files or [])  # It names a file that is truncated.
-            layers = list(own.listed_layers(model, config.values["groups"]))
+            recipes = own.listed_layers(model, config.values["groups"])
+        elif checkpoint_files:
+            settings = Settings(config.method, config.values)
+            recipes = published.quantized_layers(model, settings, checkpoint_files)
         else:
-            layers = list(_published_layers(model, config, checkpoint_files))
-        dtypes = {name: _float_dtype(model, name) for name, *_ in layers}
+            raise NotImplementedError(
+                f"oprack reads a {config.method} checkpoint only from its files"
+            )
+        dtypes = {name: _float_dtype(model, name) for name in recipes}
         _forget_ties(model, {model.get_submodule(name) for name in dtypes})
-        for name, saved, build in layers:
-            Staged.begin(name, model.get_submodule(name), saved, build, dtypes[name])
+        self._keys = {}
+        for name, recipe in recipes.items():
+            Staged.begin(name, model.get_submodule(name), recipe, dtypes[name])
+            self._keys |= {key: f"{name}.{staged}" for key, staged in recipe.keys.items()}
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        """The last renaming takes quantized experts past the converters that join float ones."""
+        renamings = [each for each in weight_conversions if isinstance(each, WeightRenaming)]
+        keys = vars(self).pop("_keys", {})
+        names = {rename_source_key(key, renamings, [])[0]: name for key, name in keys.items()}
+        return [*weight_conversions, ExactRenaming(names)] if names else weight_conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for layer in model.modules():
             if isinstance(layer, Staged):
                 layer.finish()
         for name, layer in float_layers(model).items():
-            check_shape(f"{name}.weight", layer.weight, layer.weight.shape[:2])
+            if isinstance(layer, nn.Linear) or is_conv1d(layer) or is_experts(layer):
+                for each, weight in weights_of(layer).items():
+                    check_shape(f"{name}.{each}", weight, weight.shape[: 2 + is_experts(layer)])
         # The last bits of a float product on the CPU depend on where its operands start, and
         # those that are mapped from a file start anywhere.
         for parameter in model.parameters():
@@ -188,7 +199,12 @@ def _forget_ties(module: nn.Module, layers: Collection[nn.Module]) -> None:
         if not isinstance(model, PreTrainedModel):
             continue
         modules = model.named_modules(remove_duplicate=False)
-        converted = {f"{name}.weight" for name, each in modules if each in layers}
+        converted = {
+            f"{name}.{own}"
+            for name, each in modules
+            if each in layers
+            for own in ("weight", "gate_up_proj", "up_proj", "down_proj")
+        }
         ties = model.all_tied_weights_keys
         if converted & {*ties, *ties.values()}:
             kept = {

@@ -72,6 +72,12 @@ class SavedLayer:
         """These may be there, and are not needed."""
         self.taken |= self.tensors.keys() & names
 
+    def checked_by(self, read: "Callable[[SavedLayer], Build]") -> Build:
+        build = read(self)
+        for other in self.tensors.keys() - self.taken - {"bias"}:
+            self.disagree(f".{other} has no place in its format")
+        return build
+
     def check_not_among(self, left_out: Any) -> None:
         if set(left_out or ()) & set(self.names):
             self.disagree(" is quantized, but listed among the layers that are not")

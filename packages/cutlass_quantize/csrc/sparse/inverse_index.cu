@@ -1,0 +1,1 @@
+../../../../common/sparse/inverse_index.cu
