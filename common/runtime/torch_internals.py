@@ -44,6 +44,8 @@ PATHS = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "keep_gpu_busy": "torch.cuda:_sleep",
     "scaled_mm": "torch:_scaled_mm",
+    "int4pack_mm": "torch:_weight_int4pack_mm",
+    "to_int4pack": "torch:_convert_weight_to_int4pack",
     "aot_autograd_config": "torch._functorch.config",
 }
 

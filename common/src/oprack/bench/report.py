@@ -119,9 +119,96 @@ def cache_table(record: dict[str, Any]) -> str:
 def decoding_table(record: dict[str, Any]) -> str:
     """For the JSON of cutlass_quantize's benchmarks/decoding.py."""
     rates = record["tokens a second"]
-    plain = rates["bf16"]
+    plain = next(iter(rates.values()))
     rows = [
         [name, *(f"{each[case]:.0f} ({_ratio(each[case] / plain[case])})" for case in plain)]
         for name, each in rates.items()
     ]
     return markdown(["Tokens a second", *plain], rows, 1)
+
+
+def experts_tables(record: dict[str, Any]) -> str:
+    """For the JSON of cutlass_quantize's benchmarks/experts.py."""
+
+    def against(times: dict[str, float], ours: str, theirs: str) -> str:
+        return f"{times[theirs]:.0f} ({_ratio(times[theirs] / times[ours])})"
+
+    forward = record["forward"]
+    first = next(iter(forward.values()))
+    rivals = [name for name in first if name.startswith("SGLang ")]
+    own = [name for name in first if name not in rivals]
+    rows = [
+        [
+            shape,
+            *(f"{times[name]:.0f}" for name in own),
+            *(against(times, name.removeprefix("SGLang "), name) for name in rivals),
+        ]
+        for shape, times in forward.items()
+    ]
+    even = [times for shape, times in forward.items() if "skewed" not in shape]
+    means = [
+        statistics.geometric_mean(t[name] / t[name.removeprefix("SGLang ")] for t in even)
+        for name in rivals
+    ]
+    rows.append(["Geometric mean, without skew", *[""] * len(own), *map(_ratio, means)])
+    others = [
+        [
+            shape,
+            f"Training step, {unit}",
+            f"{sides['fused']:.0f}",
+            "unfused",
+            against(sides, "fused", "unfused"),
+        ]
+        for shape, by_unit in record["training"].items()
+        for unit, sides in by_unit.items()
+    ]
+    others += [
+        [
+            shape,
+            "One token, eager µs",
+            f"{times['oprack']:.0f}",
+            "grouped_mm",
+            against(times, "oprack", "grouped_mm"),
+        ]
+        for shape, times in record["eager"].items()
+    ]
+    return "\n\n".join(
+        [
+            markdown(["Forward, µs", *own, *rivals], rows, 1),
+            markdown(["Layer", "Measure", "oprack", "Rival", "Its figure"], others),
+        ]
+    )
+
+
+def layers_tables(record: dict[str, Any]) -> str:
+    """For the JSON of cutlass_quantize's benchmarks/layers.py."""
+    by_path = [
+        [
+            path,
+            rows,
+            f"{times['bf16']:.1f}",
+            *(
+                f"{times[name]:.1f} ({_ratio(times['bf16'] / times[name])})"
+                for name in ("FP8", "INT4")
+            ),
+        ]
+        for path, by_rows in record["layers"].items()
+        for rows, times in by_rows.items()
+    ]
+    int4 = [
+        [
+            shape,
+            rows,
+            f"{t['oprack']:.1f}",
+            f"{t['floor'] / t['oprack']:.0%}",
+            f"{t['torch']:.1f} ({_ratio(t['torch'] / t['oprack'])})",
+        ]
+        for shape, by_rows in record["int4"].items()
+        for rows, t in by_rows.items()
+    ]
+    return "\n\n".join(
+        [
+            markdown(["Kernels", "Rows", "bf16 µs", "FP8 µs", "INT4 µs"], by_path, 1),
+            markdown(["INT4 GEMM", "Rows", "µs", "Share of floor", "PyTorch's µs"], int4, 1),
+        ]
+    )
