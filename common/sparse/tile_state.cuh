@@ -19,7 +19,8 @@ struct alignas(16) TileState {
     std::memcpy(words, &sum, sizeof(Sum));
     asm volatile(
         "{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.gpu.global.b128 [%0], both; }" ::
-        "l"(this), "l"(words[0]), "l"(words[1] << 32 | tag)
+            "l"(this),
+        "l"(words[0]), "l"(words[1] << 32 | tag)
         : "memory");
   }
 
@@ -28,10 +29,11 @@ struct alignas(16) TileState {
   __device__ Sum await(uint32_t tag) const {
     int64_t words[2];
     do {
-      asm volatile("{ .reg .b128 both; ld.relaxed.gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
-                   : "=l"(words[0]), "=l"(words[1])
-                   : "l"(this)
-                   : "memory");
+      asm volatile(
+          "{ .reg .b128 both; ld.relaxed.gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }"
+          : "=l"(words[0]), "=l"(words[1])
+          : "l"(this)
+          : "memory");
     } while (static_cast<uint32_t>(words[1]) != tag);
     words[1] >>= 32;
     Sum sum;
