@@ -62,26 +62,24 @@ def _flags(
         facts = f"""-DOPRACK_CUDA_VERSION='"{target.cuda_version}"' -DOPRACK_ARCHS='"{archs}"'"""
         headers = ["-isystem deps/python", _headers("pybind11", dependencies)]
         return [*shared, *headers, facts], [*host, "-Os"]
+    # The shared sources do without CUTLASS, and so compile alike in every wheel.
+    with_cutlass = "cutlass" in dependencies and not source.startswith("oprack/")
     if source.endswith(".cpp"):
         stable = "-DTORCH_TARGET_VERSION=0x020b000000000000"
-        # The shared sources do not ask, and so compile alike in every wheel.
-        asks = "cutlass" in dependencies and not source.startswith("oprack/")
-        return [
-            *shared,
-            _headers("torch", dependencies),
-            stable,
-            *["-DOPRACK_WITH_SM90A"] * asks,
-        ], host
+        hopper = ["-DOPRACK_WITH_SM90A"] * (with_cutlass and target.has_sm90a)
+        return [*shared, _headers("torch", dependencies), stable, *hopper], host
+    if with_cutlass:
+        shared.append(_headers("cutlass", dependencies))
+        # CUTLASS is C++17, and C++20 warns of its implicit captures of `this`.
+        device.append("-diag-suppress=2908")
     if not source.endswith("_sm90a.cu"):
         codes = [flag for arch in target.archs for flag in arch.flags()]
         return (shared, [*device, *codes]) if codes else None
     if not target.has_sm90a:
         return None
-    cutlass = [_headers("cutlass", dependencies)] if "cutlass" in dependencies else []
-    # nvcc's fast compilation makes ptxas several times slower on CUTLASS's templates.
+    # nvcc's fast compilation makes ptxas several times slower on CUTLASS's Hopper templates.
     device = [re.sub(r"-Ofc=\w+", "", flags) for flags in device]
-    # CUTLASS is C++17, and C++20 warns of its implicit captures of `this`.
-    return [*shared, *cutlass], [*device, *Arch("90a").flags(), "-diag-suppress=2908"]
+    return shared, [*device, *Arch("90a").flags()]
 
 
 def compile_steps(

@@ -17,7 +17,7 @@ from oprack_build.manifest import public_ops
 
 
 class WheelHook(BuildHookInterface[Any]):
-    """Compile `csrc/`. The option `cutlass = true` adds CUTLASS to sm_90a builds.
+    """Compile `csrc/`. The option `cutlass = true` adds CUTLASS to CUDA builds.
 
     The option `parts` names sources that are compiled in several parts, with the number of each.
     """
@@ -28,7 +28,7 @@ class WheelHook(BuildHookInterface[Any]):
 
     @property
     def needs_cutlass(self) -> bool:
-        return bool(self.config.get("cutlass")) and self.target.has_sm90a
+        return bool(self.config.get("cutlass") and self.target.archs)
 
     def dependencies(self) -> list[str]:
         # Asking for torch unconditionally would download gigabytes for every isolated build.

@@ -151,6 +151,31 @@ def test_sizes_of_real_layers(format, sizes):
     check(operands(format, *sizes, size=128 if format == "int4" else None), "cuda")
 
 
+def test_more_uneven_experts_than_torch_multiplies_at_once(device):
+    check(operands("bf16", 300, 4, 1100, 24, 16, bias=True, skipped=5), device, gradients=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("sizes", [(9, 2, 4, 37, 21), (700, 2, 2, 256, 128)], ids=str)
+def test_the_backward_replays_in_a_cuda_graph(format, sizes):
+    """A capture fails if anything waits. The replay then meets other ids than the capture did."""
+    given = operands(format, *sizes, bias=True)
+    static, fresh = to_device(given, "cuda"), to_device(given, "cuda")
+    fresh[1][::2] = 1
+
+    def gradients(arguments):
+        leaves = trained(arguments)
+        return torch.autograd.grad(fused_experts(*arguments).sum(), leaves)
+
+    expected = gradients(fresh)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = gradients(static)
+    static[1].copy_(fresh[1])
+    graph.replay()
+    assert_same_bits(actual, expected)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_nan_stays_with_its_token(device, format):
     for tokens in (9, 90):

@@ -71,7 +71,7 @@ struct Gemm {
   int m = 0, n = 0, k = 0;
   Matrix x, w;  // In bytes: m rows, and `groups.count * n` rows.
   bool x_is_e5m2 = false, w_is_e5m2 = false;
-  bool w_is_transposed = false;  // Each group of w is [k, n]. Only the grouped kernel takes that.
+  bool w_is_transposed = false;     // Each group of w is [k, n], as in the experts' backward.
   const int32_t* x_rows = nullptr;  // If given, the row of x and of its scales that each token is.
   void* out = nullptr;              // Contiguous [m, n]. It may be null if there is an activation.
   Activated activated;

@@ -1,10 +1,8 @@
 // The steps of an experts layer's backward that are no matrix products. They trust `rows`, which
 // the forward's sort has made.
 #include "experts/activation_backward_cpu.h"
-#include "ops/aten.h"
 #include "ops/checks.h"
 #include "ops/experts.h"
-#include "ops/product.h"
 
 namespace oprack {
 namespace {
@@ -35,37 +33,6 @@ Tensor move_expert_rows(const Tensor& values, const Tensor& rows, bool sums) {
   call.run([&] { sums ? collect_cpu(p) : spread_cpu(p); },
            [&](const auto& gpu) { sums ? launch_collect(gpu, p) : launch_spread(gpu, p); });
   return out;
-}
-
-// `grouped_mm` of rows by stacked weights, whose operands it takes. `extents` has the end of each
-// expert's rows, and then their numbers. The rows of skipped pairs are not to be read.
-Tensor expert_input_gradient(const Tensor& grad, const Tensor& weight, Tensor extents) {
-  Call call("fused_experts (backward)", grad);
-  call.check_dtype(weight, "weight", {ScalarType::BFloat16});
-  call.check_rank(weight, "weight", 3);
-  const int64_t experts = weight.size(0), k = weight.size(1), n = weight.size(2);
-  call.check_dtype(grad, "grad", {ScalarType::BFloat16});
-  check_shape(call, grad, "grad", {leading_size(grad), k});
-  call.check_dtype(extents, "extents", {ScalarType::Int});
-  check_shape(call, extents, "extents", {2 * experts});
-  check_size(call, std::max({grad.size(0), experts, k, n}), "a size");
-  if (call.on_gpu()) {
-    const Tensor out = call.empty({grad.size(0), n}, ScalarType::BFloat16);
-    const Matrix w = call.matrix(weight);
-    const int32_t* sizes = static_cast<const int32_t*>(call.data(extents)) + experts;
-    const Gemm gemm{.policies = kBf16,
-                    .m = int(grad.size(0)),
-                    .n = int(n),
-                    .k = int(k),
-                    .x = call.byte_rows(grad),
-                    .w = {w.data, w.rows, 2 * w.width, 2 * w.stride},
-                    .w_is_transposed = true,
-                    .out = out.mutable_data_ptr(),
-                    .groups = {.count = int(experts), .sizes = {sizes}}};
-    if (try_transposed_experts(call, gemm)) return out;
-  }
-  const OptionalTensor offsets = torch::stable::narrow(extents, 0, 0, experts);
-  return call_aten("aten::_grouped_mm", "", grad, weight, offsets, std::nullopt, std::nullopt);
 }
 
 // Returns the gradients of `gate_up` and of the weights, and the weighted activation if wanted.
@@ -100,14 +67,12 @@ std::tuple<Tensor, Tensor, Tensor> activation_backward(const Tensor& grad, const
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(oprack, m) {
-  m.def("_expert_input_gradient(Tensor grad, Tensor weight, Tensor extents) -> Tensor");
   m.def("_move_expert_rows(Tensor values, Tensor rows, bool sums) -> Tensor");
   m.def(
       "_expert_activation_backward(Tensor grad, Tensor gate_up, Tensor rows, Tensor top_k_weights, "
       "bool gated, int function, float gate_limit, float up_limit, float alpha, float up_offset, "
       "bool wants_weighted) -> (Tensor, Tensor, Tensor)");
 }
-OPRACK_IMPL("_expert_input_gradient", expert_input_gradient)
 OPRACK_IMPL("_move_expert_rows", move_expert_rows)
 OPRACK_IMPL("_expert_activation_backward", activation_backward)
 

@@ -59,7 +59,4 @@ class Product {
   std::optional<Kernel> kernel_;
 };
 
-// Runs a grouped product with `w_is_transposed`, and says so, if a kernel is quicker than torch's.
-bool try_transposed_experts(Call& call, const Gemm& gemm);
-
 }  // namespace oprack

@@ -8,25 +8,14 @@
 #include "gemm/portable/portable_plan.h"
 #include "gemm/slabs/slabs.h"
 #include "gemm/slabs/slabs_plan.h"
-#include "oprack/environment.h"
 #include "ops/aten.h"
+#include "ops/hopper.h"
 #include "ops/product.h"
 
 namespace oprack {
 namespace {
 
-#ifdef OPRACK_WITH_SM90A
-constexpr bool kWithSm90a = true;
-#else
-constexpr bool kWithSm90a = false;
-#endif
-
 std::atomic<int> forced_candidate = -1;
-
-bool has_hopper_kernels(const Gpu& gpu) {
-  static const bool forced = env_flag("OPRACK_FORCE_GEMM_FALLBACK");
-  return kWithSm90a && gpu.arch == 90 && !forced;
-}
 
 // Whether a column's scale can be found with a shift.
 bool is_shiftable(int columns, int least, int k) {
@@ -108,7 +97,7 @@ bool needs_general_tile(const Gemm& p) {
 void Product::choose_kernel() {
   if (kernel_) return;
   const Gpu& gpu = call_.gpu();
-  const bool hopper = has_hopper_kernels(gpu),
+  const bool hopper = has_hopper_kernels(gpu.arch),
              tiled = hopper && !of_experts && fits_tiled_kernel(gemm);
   int64_t room = tiled ? INT64_MAX : kMostExtraBytes;
   const auto aligned = [&](const Tensor& tensor) { return aligned_rows(call_, tensor, room); };
@@ -214,17 +203,9 @@ void Product::write() {
 
 }  // namespace oprack
 
-bool oprack::try_transposed_experts(Call& call, const Gemm& gemm) {
-  bool done = false;
-  call.run([] {},
-           [&](const auto& gpu) {
-             if constexpr (kWithSm90a) {
-               done = has_hopper_kernels(gpu) && grouped::takes(gemm) &&
-                      grouped::pays_transposed(shape_of(gemm));
-               if (done) grouped::launch_gemm(gpu, gemm);
-             }
-           });
-  return done;
+// For `oprack doctor`, through ctypes.
+extern "C" __attribute__((visibility("default"))) int oprack_has_hopper_kernels(int arch) {
+  return oprack::has_hopper_kernels(arch);
 }
 
 // For benchmarks/tune.py, through ctypes: later GEMMs run this candidate of their planner, or with

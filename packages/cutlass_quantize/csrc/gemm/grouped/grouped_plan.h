@@ -12,6 +12,6 @@ inline bool pays(const GemmShape& shape, int sm_count) {
 }
 
 // For transposed weights. With more rows for each expert, torch's larger tiles are quicker.
-inline bool pays_transposed(const GemmShape& shape) { return shape.m <= 512 * shape.groups; }
+inline bool pays_transposed(int64_t rows, int64_t experts) { return rows <= 512 * experts; }
 
 }  // namespace oprack::grouped

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm, pad
+from torch.nn.functional import pad
 
 from ._dequantize import StackedWeights
 from ._runtime import by_position, call, fake, no_gradient, ops
@@ -23,9 +23,9 @@ _MOVE, _ACTIVATION = ops._move_expert_rows.default, ops._expert_activation_backw
 def _product(a: Tensor, b: Tensor, extents: Tensor) -> Tensor:
     """Each expert's `a @ b` if `b` is stacked, and else its `a.T @ b`.
 
-    `extents` has the end of each expert's rows, and then their numbers. `grouped_mm` takes only
-    rows that start on 16-byte boundaries, and no empty tensors. It neither reads nor writes the
-    rows of skipped pairs.
+    `extents` has the end of each expert's rows, and then their numbers. The kernels take only
+    rows that start on 16-byte boundaries, and no empty tensors. They do not read the rows of
+    skipped pairs.
     """
     stacked, inner, outer, experts = b.dim() == 3, a.shape[1], b.shape[-1], extents.shape[0] // 2
     shape = (a.shape[0], outer) if stacked else (experts, inner, outer)
@@ -34,7 +34,7 @@ def _product(a: Tensor, b: Tensor, extents: Tensor) -> Tensor:
     a, b = _aligned(a, -inner % 8), _aligned(b, -outer % 8, -inner % 8 if stacked else 0)
     if stacked:
         return call(ops._expert_input_gradient.default, a, b, extents)[:, :outer]
-    return grouped_mm(a.T, b, offs=extents[:experts])[:, :inner, :outer]
+    return call(ops._expert_weight_gradient.default, a, b, extents)[:, :inner, :outer]
 
 
 def _aligned(values: Tensor, columns: int, rows: int = 0) -> Tensor:
@@ -145,6 +145,11 @@ def _multiplied(grad: Tensor, weight: Tensor, _: Tensor) -> Tensor:
     return grad.new_empty((grad.shape[0], weight.shape[2]))
 
 
+@fake("_expert_weight_gradient")
+def _outer_products(grad: Tensor, inputs: Tensor, extents: Tensor) -> Tensor:
+    return grad.new_empty((extents.shape[0] // 2, grad.shape[1], inputs.shape[1]))
+
+
 @fake("_move_expert_rows")
 def _moved(values: Tensor, rows: Tensor, sums: bool) -> Tensor:
     return values.new_empty((rows.shape[0] if sums else rows.numel(), values.shape[1]))
@@ -160,5 +165,6 @@ def _gradients(grad: Tensor, gate_up: Tensor, rows: Tensor, *rest: Any) -> tuple
 
 
 no_gradient("_expert_input_gradient", "fused_experts has no second derivative")
+no_gradient("_expert_weight_gradient", "fused_experts has no second derivative")
 no_gradient("_move_expert_rows", "fused_experts has no second derivative")
 no_gradient("_expert_activation_backward", "fused_experts has no second derivative")
