@@ -1,9 +1,11 @@
 """What holds across the wheels, in one process or a fresh one."""
 
+import os
+
 import pytest
 import torch
 
-from oprack import core, jagged_cumsum, moe_gather
+from oprack import core, cutlass_quantize, jagged_cumsum, moe_gather
 from oprack.testing.processes import python_output, run_python
 
 OVERFLOWING = "torch.full((3,), 2**30, dtype=torch.int32, device='cuda')"
@@ -34,6 +36,20 @@ def test_doctor_passes_every_wheel():
     where = "cpu and cuda" if torch.cuda.is_available() else "cpu"
     assert report.count(f"self-test: passed on {where}\n") == len(core.list_plugins()) > 0
     assert f"torch   {torch.__version__}" in report
+
+
+@pytest.mark.gpu
+def test_doctor_names_the_portable_gemms_when_they_are_forced():
+    report = python_output("-m", "oprack.core", "doctor", OPRACK_FORCE_GEMM_FALLBACK="1")
+    assert f"GEMMs:     the portable kernels (mma.sync) on {torch.cuda.get_device_name()}" in report
+
+
+def test_only_sm_90_with_a_build_for_it_gets_hoppers_gemms():
+    built = "sm_90a" in "".join(cutlass_quantize.build_info()["architectures"])
+    hoppers = [
+        arch for arch in (80, 89, 90, 100, 120) if "Hopper" in cutlass_quantize._gemm_path(arch)
+    ]
+    assert hoppers == [90] * (built and os.environ.get("OPRACK_FORCE_GEMM_FALLBACK") != "1")
 
 
 def test_out_of_memory_gives_the_size(device):

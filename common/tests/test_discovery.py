@@ -101,3 +101,13 @@ def test_doctor_survives_a_crash_and_reports_a_wrong_result(install, capsys):
     assert "cure:" in crashing
     assert "self-test: passed on cpu" in good
     assert "problem: AssertionError" in wrong
+
+
+@pytest.mark.parametrize(
+    ("version", "verdict"), [("1.6.1+cu130", "tested)"), ("1.6.10", "not tested; the tested")]
+)
+def test_doctor_says_whether_a_client_is_tested(install, tmp_path, capsys, version, verdict):
+    (info := tmp_path / "torchrec-0.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: torchrec\nVersion: {version}\n")
+    assert cli.main(["doctor"]) == 0
+    assert f"torchrec  {version} ({verdict}" in capsys.readouterr().out

@@ -4,8 +4,10 @@ import json
 import platform
 import subprocess
 import sys
+from collections import defaultdict
 from typing import Any
 
+from .clients import TESTED, describe_client
 from .diagnosis import Problem, System, reinstall_command, system_problems, wheel_problems
 from .discovery import Plugin, list_plugins
 from .probe import MARK
@@ -14,18 +16,27 @@ from .provider import examine_provider
 NO_WHEELS = "No op wheel is installed. In an oprack checkout, `pip install .` installs them all."
 
 
-def _probe(*arguments: str) -> dict[str, Any]:
-    command = [sys.executable, "-m", "oprack.core.probe", *arguments]
+def _probe(*packages: str) -> list[dict[str, Any]]:
+    """The facts of torch, or of each package up to the first that fails."""
+    command = [sys.executable, "-m", "oprack.core.probe", *packages]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    facts: dict[str, Any] = {}
+    found: defaultdict[int, dict[str, Any]] = defaultdict(dict, {0: {}})
     for line in done.stdout.splitlines():
         if MARK in line:
-            facts |= json.loads(line.partition(MARK)[2])
+            number, facts = json.loads(line.partition(MARK)[2])
+            found[number] |= facts
     if done.returncode != 0:
-        facts["error"] = (
-            f"the process died with status {done.returncode} {done.stderr[-300:]}".strip()
-        )
-    return facts
+        died = f"the process died with status {done.returncode} {done.stderr[-300:]}"
+        found[max(found)]["error"] = died.strip()
+    return list(found.values())
+
+
+def _probe_wheels(plugins: list[Plugin]) -> list[dict[str, Any]]:
+    """They share a process until one fails, since torch takes seconds to import."""
+    found: list[dict[str, Any]] = []
+    while len(found) < len(plugins):
+        found += _probe(*(plugin.module for plugin in plugins[len(found) :]))
+    return found
 
 
 def _driver_version() -> str | None:
@@ -42,8 +53,7 @@ def _show(problems: list[Problem]) -> list[Problem]:
     return problems
 
 
-def _examine(system: System, plugin: Plugin) -> list[Problem]:
-    facts = _probe(plugin.module)
+def _examine(system: System, plugin: Plugin, facts: dict[str, Any]) -> list[Problem]:
     print(f"\n{plugin.wheel} {plugin.version}")
     problems = []
     if build := facts.get("build"):
@@ -52,6 +62,8 @@ def _examine(system: System, plugin: Plugin) -> list[Problem]:
             target = f"CUDA {build['cuda']}, {', '.join(build['architectures'])}"
         print(f"  built for: {target}")
         problems = wheel_problems(system, plugin.feature, build)
+    for gpu, path in facts.get("gemm_paths", {}).items():
+        print(f"  GEMMs:     {path} on {gpu}")
     if "ran" in facts:
         print(f"  self-test: passed on {' and '.join(facts['ran'])}")
     if error := facts.get("error") or plugin.error:
@@ -63,7 +75,7 @@ def _examine(system: System, plugin: Plugin) -> list[Problem]:
 
 def doctor() -> int:
     """Print the report, and return 1 if it found a problem."""
-    system = System(driver=_driver_version(), **_probe())
+    system = System(driver=_driver_version(), **_probe()[0])
     flavour = f"CUDA {system.torch_cuda}" if system.torch_cuda else "CPU-only"
     gpus = ", ".join(f"{gpu['name']} (sm_{gpu['arch']})" for gpu in system.gpus)
     print(f"python  {platform.python_version()}")
@@ -74,10 +86,12 @@ def doctor() -> int:
     provider, provider_problems = examine_provider()
     print(f"fbgemm_gpu  {provider}")
     problems += _show(provider_problems)
+    for client in TESTED:
+        print(f"{client}  {describe_client(client)}")
     plugins = list_plugins()
     if not plugins:
         print(f"\n{NO_WHEELS}")
-    for plugin in plugins:
-        problems += _examine(system, plugin)
+    for plugin, facts in zip(plugins, _probe_wheels(plugins), strict=True):
+        problems += _examine(system, plugin, facts)
     print(f"\nProblems found: {len(problems)}")
     return int(bool(problems))

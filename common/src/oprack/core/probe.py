@@ -1,45 +1,61 @@
 """The part of `oprack doctor` that runs in a child process, where a crash harms nothing else.
 
-With no argument it describes torch; with a package name, that wheel. It prints one line of JSON
-per finding, so that what it learnt before a crash is kept.
+With no argument it describes torch; with package names, those wheels up to the first that fails. It
+prints one line of JSON per finding, so that what it learnt before a crash is kept.
 """
 
 import importlib
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+from .diagnosis import runs_on
+
 MARK = "oprack-probe "
+Findings = Iterator[dict[str, Any]]
 
 
-def _tell(**facts: Any) -> None:
-    print(MARK + json.dumps(facts), flush=True)
-
-
-def _describe_torch() -> None:
+def _gpus() -> list[dict[str, Any]]:
     torch = importlib.import_module("torch")
-    _tell(torch=torch.__version__, torch_cuda=torch.version.cuda)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     cards = map(torch.cuda.get_device_properties, range(count))
-    _tell(gpus=[{"name": card.name, "arch": card.major * 10 + card.minor} for card in cards])
+    return [{"name": card.name, "arch": card.major * 10 + card.minor} for card in cards]
 
 
-def _try_wheel(package: str) -> None:
+def _describe_torch() -> Findings:
+    torch = importlib.import_module("torch")
+    yield {"torch": torch.__version__, "torch_cuda": torch.version.cuda}
+    yield {"gpus": _gpus()}
+
+
+def _try_wheel(package: str) -> Findings:
+    yield {}  # A crash from here on is this wheel's.
     module = importlib.import_module(package)
     build = module.build_info()
-    _tell(build=build)
+    yield {"build": build}
     module.self_test("cpu")
-    _tell(ran=["cpu"])
-    if build["cuda"] and importlib.import_module("torch").cuda.is_available():
+    yield {"ran": ["cpu"]}
+    if build["cuda"] and (gpus := _gpus()):
+        if hasattr(module, "_gemm_path"):
+            usable = [g for g in gpus if any(runs_on(a, g["arch"]) for a in build["architectures"])]
+            yield {"gemm_paths": {gpu["name"]: module._gemm_path(gpu["arch"]) for gpu in usable}}
         module.self_test("cuda")
-        _tell(ran=["cpu", "cuda"])
+        yield {"ran": ["cpu", "cuda"]}
+
+
+def _tell(number: int, facts: dict[str, Any]) -> None:
+    print(MARK + json.dumps([number, facts]), flush=True)
+
+
+def main(packages: list[str]) -> None:
+    for number, findings in enumerate([*map(_try_wheel, packages)] or [_describe_torch()]):
+        try:
+            for facts in findings:
+                _tell(number, facts)
+        except Exception as error:
+            return _tell(number, {"error": f"{type(error).__name__}: {error}"})
 
 
 if __name__ == "__main__":
-    try:
-        if len(sys.argv) > 1:
-            _try_wheel(sys.argv[1])
-        else:
-            _describe_torch()
-    except Exception as error:
-        _tell(error=f"{type(error).__name__}: {error}")
+    main(sys.argv[1:])

@@ -1,5 +1,6 @@
 """FP8, INT8 and INT4 quantizers, GEMMs and linear layers."""
 
+from ._doctor import gemm_path as _gemm_path  # noqa: F401
 from ._doctor import self_test
 from ._runtime import build_info, check_errors
 from .convert import dequantize_model, quantize_model

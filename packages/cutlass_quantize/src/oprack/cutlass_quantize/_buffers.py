@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._offloading import is_offloaded, let_hook_find_codes
+from ._runtime.torch_internals import any_autocast
 
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -32,6 +33,13 @@ class _Frozen(nn.Module):
     def _float_form(self) -> tuple[type[nn.Module], dict[str, Tensor]]:
         """The class that this module had, and the weights that it stands for."""
         raise NotImplementedError
+
+    def _as_float_output(self, out: Tensor, input: Tensor) -> Tensor:
+        """A kernel's bf16 result, in the dtype that the float module would give."""
+        dtype = input.dtype
+        if any_autocast() and not input.is_meta and torch.is_autocast_enabled(input.device.type):
+            dtype = torch.get_autocast_dtype(input.device.type)
+        return out if dtype == torch.bfloat16 else out.to(dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_hf_hook":

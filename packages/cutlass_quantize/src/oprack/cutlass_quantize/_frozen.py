@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ._buffers import _Frozen
 from ._lazy_weight import LazyWeight
 from ._runtime import refuse_forward_mode
-from ._runtime.torch_internals import any_autocast, in_forward_mode
+from ._runtime.torch_internals import in_forward_mode
 
 
 class _Product(torch.autograd.Function):
@@ -98,10 +98,7 @@ class _FrozenLinear(_Frozen):
             out = _product(self, x, bias, *self._stored()).view(*leading, self.out_features)
         else:
             out = self._multiply(input, bias, *self._stored())
-        dtype = input.dtype
-        if any_autocast() and not input.is_meta and torch.is_autocast_enabled(input.device.type):
-            dtype = torch.get_autocast_dtype(input.device.type)
-        return out if dtype == torch.bfloat16 else out.to(dtype)
+        return self._as_float_output(out, input)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "weight" in state["_buffers"]:  # Pickled by 0.2.0.

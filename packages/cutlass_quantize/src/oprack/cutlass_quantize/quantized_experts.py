@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ._buffers import _Frozen, change_class
 from ._dequantize import StackedWeights
 from ._formats import BLOCK_SIZE, Weights, quantized
-from ._runtime.torch_internals import any_autocast
 from .experts import fused_experts
 from .transformers_experts import activation_of
 
@@ -48,10 +47,7 @@ class QuantizedExperts(_Frozen):
             group_size=self.group_size,
             **self._activation,
         )
-        device, dtype = hidden_states.device.type, hidden_states.dtype
-        if any_autocast() and device != "meta" and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-        return out if dtype == torch.bfloat16 else out.to(dtype)
+        return self._as_float_output(out, hidden_states)
 
     def dequantized_weights(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """Return the float module's weights that it stands for, by their names."""
