@@ -137,10 +137,13 @@ def measure(w: Workload, rate: float) -> dict[str, float]:
         error = 1e-4 * (name == "FBGEMM")
         torch.testing.assert_close(output, expected, rtol=error, atol=error)
 
-    # The host bounds a lone DEVICE step, so the transfers' time is taken again beside the model.
-    dense = dense_model((found["cached, us"] - found["DEVICE, us"]) / 1e6)
-    on_device = Training(w).step_seconds(build(tbe_training, w, "DEVICE"), dense)
-    plain, prefetching = (Training(w).step_seconds(module, dense, each) for each in (False, True))
+    both = build(tbe_training, w, "DEVICE"), module
+    # The host bounds a lone DEVICE step. Beside a long model, the difference is the GPU's alone.
+    long_model = dense_model(2 * found["cached, us"] / 1e6)
+    on_device, plain = (Training(w).step_seconds(each, long_model) for each in both)
+    dense = dense_model(plain - on_device)
+    on_device, plain = (Training(w).step_seconds(each, dense) for each in both)
+    prefetching = Training(w).step_seconds(module, dense, prefetches=True)
     busier = max(counts.bytes_read, counts.bytes_written) / STEPS
     return found | {
         "hit rate": counts.hit_rate,
