@@ -1,7 +1,6 @@
 """oprack's tasks. `ci/nox -s <session>` runs one without any set-up."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).with_name("ci")))
 
 import shared_environment
-from build_dist import IN_THIS_ENVIRONMENT
+from conda import conda_environment
 
 nox.options.sessions = ["lint", "typecheck", "tests"]
 nox.options.default_venv_backend = "venv"
@@ -23,7 +22,6 @@ ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 PACKAGES = sorted(file.parent.name for file in ROOT.glob("packages/*/pyproject.toml"))
 FEATURES = [name for name in PACKAGES if (ROOT / "packages" / name / "csrc").exists()]
-RELEASE_ARCHS = "8.0;8.9;9.0a;10.0;12.0"
 # Groups that are installed without their own requirements.
 WITHOUT_DEPENDENCIES = {"cutlass", "torchrec"}
 
@@ -144,33 +142,16 @@ def cuda(session: nox.Session) -> None:
 
 @nox.session(requires=["wheels"])
 def matrix(session: nox.Session) -> None:
-    """Install the wheels anew, in each supported way. `-- --full` adds versions."""
-    share_groups(session, "test")
+    """After `release`, install the wheels anew in each supported way. `-- --full` adds versions."""
+    share_groups(session, "test", "release")
     session.run("python", "ci/matrix.py", *session.posargs)
 
 
 @nox.session
 def release(session: nox.Session) -> None:
-    """Build one package at its own version into dist/release/, and check it: `-- moe_gather`."""
-    folders = {"core": "common", **{name: f"packages/{name}" for name in PACKAGES}}
-    if len(session.posargs) != 1 or (name := session.posargs[0]) not in folders:
-        session.error(f"name one of: {', '.join(folders)}")
-    share_groups(session)
-    output = ROOT / "dist" / "release" / name
-    shutil.rmtree(output, ignore_errors=True)
-    targets = {"TORCH_CUDA_ARCH_LIST": os.environ.get("TORCH_CUDA_ARCH_LIST", RELEASE_ARCHS)}
-    # The wheel is built from the sdist, which shows that the sdist is whole.
-    session.run(
-        "python",
-        "-m",
-        "build",
-        *IN_THIS_ENVIRONMENT,
-        "--outdir",
-        str(output),
-        folders[name],
-        env=targets,
-    )
-    session.run("python", "ci/release_checks.py", *map(str, output.glob("*.whl")))
+    """Build manylinux wheels and an index in dist/release/. `-- <tag or package>` picks one."""
+    share_groups(session, "release")
+    session.run("python", "ci/release.py", *session.posargs)
 
 
 @nox.session
@@ -205,6 +186,13 @@ def lint(session: nox.Session) -> None:
         if name.endswith((".h", ".cpp", ".cuh", ".cu"))
     ]
     session.run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *native, log=False)
+
+
+@nox.session(python=False)
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub workflows with actionlint."""
+    actionlint = conda_environment("actionlint", "actionlint=1.7.12") / "bin" / "actionlint"
+    session.run(str(actionlint), *map(str, ROOT.glob(".github/workflows/*.yml")))
 
 
 @nox.session

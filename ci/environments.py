@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from build_dist import ROOT
+from distributions import ROOT
 from shared_environment import HOME, share_with
 
 Python = Callable[..., str]  # Runs an environment's interpreter, and returns what it prints.
@@ -29,7 +29,8 @@ for module in modules:
     assert module.__file__.startswith(sys.prefix), module.__file__
     assert pathlib.Path(module.__file__).with_name("py.typed").exists()
     build = module.build_info()
-    assert ("+cu" if build["cuda"] else "+cpu") in build["version"], build
+    target = build["version"].partition("+")[2]  # A wheel that comes from an sdist names none.
+    assert not target or target.startswith("cu") == bool(build["cuda"]), build
     module.self_test("cpu")
 print(seconds)
 """
@@ -39,7 +40,7 @@ def run(*command: str | Path, cwd: Path = ROOT, **env: str) -> str:
     done = subprocess.run(
         command,
         cwd=cwd,
-        env=os.environ | env,
+        env=os.environ | {"PIP_COMPILE": "false"} | env,
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -70,7 +71,8 @@ def installed(label: str, *requirements: str | Path, base: Path = HOME) -> Itera
         run(base / "bin" / "python", "-m", "venv", "--without-pip", home)
         share_with(home, base)
         python = partial(run, home / "bin" / "python", cwd=home)
-        python("-m", "pip", "install", "--no-compile", *requirements)
+        if requirements:
+            python("-m", "pip", "install", *requirements)
         yield python
     print(f"ok  {label} ({time.monotonic() - start:.0f} s)", flush=True)
 

@@ -1,8 +1,9 @@
 """Install oprack in every documented way, each time into a new environment, and run it there.
 
-It takes the wheels in dist/. By default one wheel stands for all in the ways that compile, since
-they share their build. `--full` tries each wheel in each way, beside wheels of earlier releases,
-and with every supported Python and several releases of torch, which downloads some gigabytes.
+It takes the wheels in dist/ and the index in dist/release/. By default one wheel stands for all in
+the ways that compile, since they share their build. `--full` needs a release of everything. It
+tries each wheel in each way, beside the wheels of the previous release, and with every supported
+Python and torch, which downloads some gigabytes.
 """
 
 import re
@@ -13,8 +14,9 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
+import matrix_index
 import matrix_versions
-from build_dist import ROOT
+from distributions import ROOT, pinned
 from environments import check_features, doctor, installed, run, snapshot
 from shared_environment import HOME
 
@@ -85,34 +87,6 @@ class Matrix:
                 check_features(python, *self.features)
                 assert "fbgemm_gpu  none\n" in doctor(python, len(self.features))
 
-    def previous_release(self, feature: str) -> Path:
-        """The package's folder, as it was just before its version last changed."""
-        project = f"packages/{feature}/pyproject.toml"
-        changes = run("git", "log", "--format=%H", "-G^release = ", "--", project).split()
-        if len(changes) < 2:
-            sys.exit(
-                f"FAILED: this clone lacks the last release of {feature}; git fetch --unshallow"
-            )
-        archive, folder = self.scratch / "old.tar", self.scratch / f"old_{feature}"
-        run("git", "archive", "-o", archive, f"{changes[0]}^")
-        folder.mkdir()
-        run("tar", "-xf", archive, "-C", folder)
-        return folder / "packages" / feature
-
-    def mixed_versions(self) -> None:
-        """Two old wheels, of two commits, beside new ones that share their sources in common/."""
-        old = {name: self.previous_release(name) for name in ("jagged_cumsum", "moe_gather")}
-        wheels = [old.get(name) or self.wheel(name) for name in [*self.features, "core"]]
-        with installed("mixed versions, then one wheel fewer at a time", *wheels) as python:
-            listing = python("-m", "oprack.core", "list")
-            for name in old:
-                version = self.wheel(name).name.split("-")[1]
-                assert f"{name.replace('_', '-')} {version}" not in listing, listing
-            for gone, feature in enumerate(self.features):
-                check_features(python, *self.features[gone:])
-                python("-m", "pip", "uninstall", "--yes", f"oprack-{feature}")
-            check_features(python)
-
     def plugin(self) -> None:
         folder = self.checkout / "docs" / "examples" / "plugin"
         wheels = [self.wheel(name) for name in ("core", "fbgemm_compat", "jagged_cumsum")]
@@ -127,7 +101,7 @@ class Matrix:
         """Each block of pip commands in the manual, as it stands."""
         for page in [self.checkout / "README.md", *sorted(self.checkout.glob("docs/*.md"))]:
             for block in re.findall(r"```sh\n((?:pip .*\n)+)```", page.read_text(encoding="utf-8")):
-                with installed(f"the commands of {page.name}", "pip") as python:
+                with installed(f"the commands of {page.name}") as python:
                     for line in block.splitlines():
                         python("-m", *shlex.split(line, comments=True), cwd=self.checkout)
                     python("-c", "import torchrec" if "torchrec" in block else "import oprack")
@@ -156,12 +130,15 @@ def main(scratch: Path, arguments: list[str]) -> None:
     matrix.together()
     matrix.plugin()
     matrix.manual()
-    wheels = {name: matrix.wheel(name) for name in [*matrix.features, "core", "fbgemm_compat"]}
-    matrix_versions.beside_fbgemm(wheels, HOME, matrix_versions.USUAL)
+    wheels = [matrix.wheel(name) for name in [*matrix.features, "core", "fbgemm_compat"]]
+    matrix_versions.beside_fbgemm(wheels, matrix.features, HOME, pinned("fbgemm-gpu-cpu"))
+    for feature in matrix.features if matrix.full else ["jagged_cumsum"]:
+        matrix_index.by_name(feature)
     if matrix.full:
-        matrix.mixed_versions()
+        matrix_index.sdists_with_uv(matrix.features)
+        matrix_index.beside_previous_release(scratch, matrix.features)
         matrix.new_wheel()
-        matrix_versions.print_table(matrix.checkout, wheels, matrix.features)
+        matrix_versions.print_table(matrix.checkout, matrix.features)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from distributions import ROOT
+
 MOST_BYTES = 40_000_000  # For the wheels of one command together.
 
 _EXPORTED = re.compile(r"oprack_\w+|PyInit__native")
@@ -24,7 +25,8 @@ _NEEDED = re.compile(r"(lib(torch_cpu|stdc\+\+|m|gcc_s|c|dl|rt|pthread)|ld-linux
 
 
 def _symbols(library: Path, which: str) -> list[str]:
-    return subprocess.check_output(["nm", "-Dj", which, library], text=True).split()
+    command = ["nm", "-Dj", "--extern-only", which, str(library)]
+    return subprocess.check_output(command, text=True).split()
 
 
 def library_problems(library: Path) -> Iterator[str]:

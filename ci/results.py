@@ -1,14 +1,14 @@
 """Write docs/results.md, its charts and the README's figures from the JSON in docs/results/."""
 
-import json
 import re
 import runpy
 import statistics
-from pathlib import Path
-from typing import Any
+
+from distributions import ROOT
+from losses import losses_table
+from records import DOCS, Record, job_ratio, load, results_of
 
 from oprack.bench.chart import save_chart
-from oprack.bench.race import Result
 from oprack.bench.report import (
     RIVALS,
     cache_table,
@@ -20,18 +20,6 @@ from oprack.bench.report import (
     tables,
 )
 
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
-Record = dict[str, Any]
-
-
-def load(name: str) -> Record:
-    return json.loads((DOCS / "results" / f"{name}.json").read_bytes())
-
-
-def results_of(record: Record) -> list[Result]:
-    return [Result(**row) for row in record["rows"]]
-
 
 def origin(record: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in record["wheels"].items())
@@ -39,10 +27,6 @@ def origin(record: Record) -> str:
     if rate := record.get("copy_rate_tb_per_s"):
         text += f" A large copy runs at {1000 * rate:,.0f} GB/s there."
     return f"{text} {record.get('note', '')}".strip()
-
-
-def job_ratio(sides: Record, key: str = "step, us") -> float:
-    return sides["FBGEMM"][key] / sides["oprack"][key]
 
 
 def jobs(record: Record) -> str:
@@ -62,28 +46,6 @@ def jobs(record: Record) -> str:
         for name, sides in record["workloads"].items()
     ]
     return markdown(["Workload", "Step µs", "Ratio", "GPU busy µs", "Ratio", "Peak MB"], rows, 1)
-
-
-def losses(clients: Record, gpu: list[Result], cpu: list[Result]) -> str:
-    """Every ratio that rounds to less than 1."""
-    found = [
-        ("Whole job", name, "FBGEMM", job_ratio(sides))
-        for name, sides in clients["workloads"].items()
-    ]
-    for kind, results, field in [
-        ("GPU", gpu, "gpu_us"),
-        ("Eager", gpu, "eager_us"),
-        ("CPU", cpu, "eager_us"),
-    ]:
-        for result in results:
-            times, name = getattr(result, field), f"{result.op}, {result.shape}"
-            found += [
-                (kind, name, RIVALS[rival], times[rival] / times["oprack"])
-                for rival in RIVALS
-                if rival in times
-            ]
-    rows = [[*row, f"{ratio:.2f}x"] for *row, ratio in found if round(ratio, 2) < 1]
-    return markdown(["Time", "Row", "Rival", "Ratio"], rows, 3)
 
 
 def sweep_table(record: Record) -> str:
@@ -124,8 +86,9 @@ def page() -> str:
         origin(load("layers")),
         layers_tables(load("layers")),
         "## Losses",
-        "These are all the whole jobs and single ops on this page in which a rival is quicker.",
-        losses(clients, results_of(gpu), results_of(cpu)),
+        "These are all the measurements on this page in which a rival is quicker. "
+        "A row of the sweep gives the least ratio of its points.",
+        losses_table(),
         "## On the GPU",
         origin(gpu),
         tables(results_of(gpu)).rstrip(),
@@ -140,14 +103,27 @@ def page() -> str:
     return "\n\n".join(parts)
 
 
+def headlines() -> dict[str, float]:
+    """The README's figures, by the titles of their links."""
+    means = geometric_means(results_of(load("gpu")))
+    cached = [row["FBGEMM, us"] / row["cached, us"] for row in load("cache")["rows"].values()]
+    rates = {
+        name: by["compiled, batch 1"] for name, by in load("decoding")["tokens a second"].items()
+    }
+    return {
+        **{wheel: mean["fbgemm"] for wheel, mean in means.items()},
+        **{name: job_ratio(sides) for name, sides in load("clients")["workloads"].items()},
+        **{name: rate / rates["bf16"] for name, rate in rates.items()},
+        "cache": statistics.geometric_mean(cached),
+    }
+
+
 def readme() -> str:
-    text = (ROOT / "README.md").read_text(encoding="utf-8")
-    for wheel, means in geometric_means(results_of(load("gpu"))).items():
-        row = rf"^(\| \[{wheel}\].* \| )[\d.]+"
-        text = re.sub(row, rf"\g<1>{means['fbgemm']:.2f}", text, flags=re.MULTILINE)
-    for name, ratio in load("clients")["workloads"].items():
-        text = re.sub(rf'\[[\d.]+(?=[^\]]*\]\(\S+ "{name}"\))', f"[{job_ratio(ratio):.2f}", text)
-    return text
+    text, figures = (ROOT / "README.md").read_text(encoding="utf-8"), headlines()
+    text = re.sub(r"(?<=on an )H\d+", re.findall(r"H\d+", load("gpu")["device"])[0], text)
+    return re.sub(
+        r'(?<=\[)[\d.]+(?=[^\]]*\]\(\S+ "([^"]+)"\))', lambda m: f"{figures[m[1]]:.2f}", text
+    )
 
 
 if __name__ == "__main__":

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import results
+from distributions import pinned
 from reference import page
 
 from oprack import core
+from oprack.core.clients import TESTED
 from oprack.testing.processes import python_output
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +25,12 @@ def name_of(path):
     return str(path.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("path", sorted(p for p in PAGES if blocks_of(p, "python")), ids=name_of)
+def case_of(path):
+    needs_gpu = "# This needs a GPU." in path.read_text(encoding="utf-8")
+    return pytest.param(path, id=name_of(path), marks=[pytest.mark.gpu] * needs_gpu)
+
+
+@pytest.mark.parametrize("path", [case_of(p) for p in sorted(PAGES) if blocks_of(p, "python")])
 def test_python_blocks_run(path):
     code = f"for block in {blocks_of(path, 'python')!r}: exec(block, {{}})"
     python_output("-c", code)
@@ -58,6 +65,13 @@ def test_the_reference_follows_the_docstrings(feature):
 def test_the_figures_follow_the_benchmarks_json():
     for path, text in [("docs/results.md", results.page()), ("README.md", results.readme())]:
         assert (ROOT / path).read_text(encoding="utf-8") == text, "run `ci/nox -s docs`"
+
+
+def test_the_doctor_calls_those_clients_tested_that_the_manual_does():
+    text = (ROOT / "docs/tested.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| [\d.]+ \| [\d.]+ \| ([\d.]+) \| ([\d.]+) \|$", text, re.MULTILINE)
+    for name, listed in zip(("torchrec", "transformers"), zip(*rows, strict=True), strict=True):
+        assert set(TESTED[name]) == {*listed, pinned(name).partition("==")[2]}
 
 
 def test_every_environment_variable_is_listed():

@@ -16,8 +16,7 @@ from oprack_build.toolchain import choose_target
 class LocalVersionHook(MetadataHookInterface):
     """pip wants the final version before it builds, so a build hook would be too late.
 
-    hatch skips metadata hooks once an sdist has settled every dynamic field. Packages therefore
-    also list `classifiers` as dynamic, and never set it.
+    hatch skips this hook in an sdist, whose wheel must have the sdist's own version.
     """
 
     def update(self, metadata: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The pytest plugin: the `device` fixture, the marks, and fixed seeds."""
 
+import gc
 from collections.abc import Iterator
 
 import hypothesis
@@ -32,6 +33,10 @@ def pytest_configure(config: pytest.Config) -> None:
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("oprack")
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # Or each garbage collection would go through all tests, and all that they import.
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
