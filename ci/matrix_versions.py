@@ -31,7 +31,7 @@ ROWS = [
 TEST_TOOLS = ["hypothesis", "numpy", "pytest", "pytest-xdist", "safetensors"]
 # What leans on torch's behaviour, rather than on the kernels' arithmetic.
 TESTS = "(matches_reference or gradient or opcheck or export or keywords) and plain or keywords"
-TESTS += " or test_aliases or test_one_model or test_storage"
+TESTS += " or test_aliases or test_one_model or test_storage or test_torch_internals"
 
 FBGEMM_VERSION = "from importlib import metadata; print(metadata.version('fbgemm-gpu-cpu'))"
 FBGEMM_LOADS = """
@@ -90,7 +90,8 @@ def try_row(row: Row, home: Path, checkout: Path, features: list[str]) -> list[s
         folders = [f"packages/{name}/tests" for name in [*features, "fbgemm_compat"]]
         command = ["-m", "pytest", "-q", "-n", "auto", "-m", "not gpu", "-k", TESTS]
         skipped = "--ignore=packages/moe_gather/tests/test_transformers.py"
-        report = python(*command, skipped, *folders, "ci/tests/test_one_model.py", cwd=checkout)
+        files = "ci/tests/test_one_model.py", "common/tests/test_torch_internals.py"
+        report = python(*command, skipped, *folders, *files, cwd=checkout)
         passed = report.splitlines()[-1].partition(" passed")[0]
     version = base("-c", "import torch; print(torch.__version__)").split()[-1]
     everything = [*FROM_INDEX, *map(name_of, [*features, "core", "fbgemm_compat"])]
@@ -104,7 +105,7 @@ def print_table(checkout: Path, features: list[str]) -> None:
     lines = [["Python", "torch", "Each wheel alone, slowest import", "Together", "Beside FBGEMM"]]
     lines.append(["-"] * 5)
     for row in ROWS:
-        print(f"Python {row.python}, {row.torch}", flush=True)
         with tempfile.TemporaryDirectory() as home:
             lines.append(try_row(row, Path(home), checkout, features))
+        print("ok ", *lines[-1], flush=True)
     print(*(f"| {' | '.join(line)} |" for line in lines), sep="\n")

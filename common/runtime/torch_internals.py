@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 PATHS = {
     # The dispatcher.
@@ -72,7 +73,7 @@ def in_forward_mode() -> bool:
 
 def is_traced() -> bool:
     """By torch.compile or torch.export, outside Dynamo, or by forward mode."""
-    return torch.compiler._is_compiling_flag or forward_ad._current_level >= 0
+    return is_compiling() or forward_ad._current_level >= 0
 
 
 def shorten_function(function: Any) -> Callable[..., Any]:
@@ -85,8 +86,12 @@ def shorten_function(function: Any) -> Callable[..., Any]:
 
 
 def is_exporting() -> bool:
-    """torch 2.11 traces `torch.compiler.is_exporting()` as always true."""
-    return torch.compiler._is_exporting_flag
+    """torch 2.11 traces `torch.compiler.is_exporting()` as always true, so Dynamo must run this."""
+    return torch.compiler.is_exporting()
+
+
+# As `torch.compiler.assume_constant_result` does, which would import all of Dynamo.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def decompose_in_export(op: Any, function: Callable[..., Any]) -> None:

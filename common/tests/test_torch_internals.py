@@ -66,6 +66,7 @@ def test_a_shortened_function():
     assert (y, *torch.autograd.grad(y, x)) == (3, 3)
 
 
+@pytest.mark.torchscript
 def test_autocast_and_tracing_show():
     seen = [internals.any_autocast(), internals.in_jit_trace()]
     with torch.autocast("cpu"):
@@ -93,6 +94,18 @@ def test_modes():
     torch.vmap(Notes())(torch.ones(2))
     torch.export.export(Notes(), (torch.ones(2),))
     assert [[i for i in range(3) if each[i]] for each in seen] == [[], [0], [1], [2]]
+
+
+def test_dynamo_tells_an_export_from_a_compilation():
+    class Adds(nn.Module):
+        def forward(self, x):
+            return x + internals.is_exporting()
+
+    x = torch.zeros(())
+    compiled = torch.compile(Adds(), fullgraph=True, backend="eager")
+    assert compiled(x) == 0
+    assert torch.export.export(Adds(), (x,), strict=True).module()(x) == 1
+    assert compiled(x) == 0
 
 
 @pytest.mark.parametrize("whole", [True, False])

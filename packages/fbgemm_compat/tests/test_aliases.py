@@ -56,7 +56,9 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=[pytest.mark.torchscript] * ("script" in way)) for way in WAYS]
+)
 def test_results_and_gradients(way, device):
     check(WAYS[way](Pad(), inputs(device)), device)
 
@@ -66,11 +68,15 @@ def test_fake_tensors():
         assert Pad()(*inputs()).shape == (4, 2)
 
 
-def test_programs_that_fbgemm_saved():
-    """`Pad`, scripted and exported on fbgemm-gpu-cpu 1.8.0."""
+@pytest.mark.torchscript
+def test_a_script_that_fbgemm_saved():
+    """`Pad`, scripted on fbgemm-gpu-cpu 1.8.0."""
     scripted = torch.jit.load(SAVED / "fbgemm-1.8.0-scripted.pt")
     assert "fbgemm::permute_2D_sparse_data" in str(scripted.graph)
     check(scripted, "cpu")
+
+
+def test_an_export_that_fbgemm_saved():
     check(torch.export.load(SAVED / "fbgemm-1.8.0-exported.pt2").module(), "cpu")
 
 

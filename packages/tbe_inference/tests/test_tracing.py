@@ -54,7 +54,7 @@ WAYS = {
     "fx leaf, then script": lambda model, _: scripted(
         torch.fx.GraphModule(model, LeafTracer().trace(model))
     ),
-    "jit.trace": torch.jit.trace,
+    "jit.trace": lambda model, example: torch.jit.trace(model, example),
     "export": exported_and_loaded,
     "AOTInductor": aot_compiled,
     "compile": lambda model, _: torch.compile(model, fullgraph=True, dynamic=True),

@@ -24,6 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "large: needs minutes, or up to 70 GB; run with --large")
     config.addinivalue_line("markers", "fbgemm: needs FBGEMM installed; run with --fbgemm")
     config.addinivalue_line("markers", "soak: makes 100,000 calls; run with --soak")
+    config.addinivalue_line("markers", "torchscript: needs torch.jit's script, trace or load")
     hypothesis.settings.register_profile(
         "oprack",
         derandomize=True,
@@ -42,6 +43,8 @@ def pytest_collection_finish() -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
     for mark in ("large", "fbgemm", "soak"):
         if item.get_closest_marker(mark) and not item.config.getoption(f"--{mark}"):
             pytest.skip(f"needs --{mark}")

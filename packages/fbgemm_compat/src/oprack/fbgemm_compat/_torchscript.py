@@ -13,6 +13,8 @@ from ._discovery import load
 @functools.cache  # The module that calls this can be reloaded.
 def convert_while_loading() -> None:
     """torch has no hook for the C++ classes that such a file names, so this wraps the function."""
+    if not hasattr(torch.jit, "load"):  # torch 2.16 has dropped it.
+        return
     usual: Any = torch.jit.load
 
     @functools.wraps(usual)
