@@ -1,12 +1,13 @@
 """A static package index, as PEP 503 has it: a folder for each name, with its files and a page."""
 
 import hashlib
+import os
 from pathlib import Path
 from urllib.parse import quote
 
 from distributions import ROOT
 
-INDEX = ROOT / "dist" / "release"
+INDEX = ROOT / os.environ.get("RELEASE_FOLDER", "dist/release")
 PAGE = "index.html"
 
 
