@@ -41,6 +41,11 @@ def test_without_fbgemm_installing_is_enough(tmp_path):
     assert provider().startswith("oprack (oprack-fbgemm-compat 0.")
 
 
+def test_it_imports_on_a_torch_without_jit_load():
+    done = python("-c", f"import torch; vars(torch.jit).pop('load', None); {SHOW}", switch="1")
+    assert done.stdout == OURS, done.stderr
+
+
 @pytest.mark.parametrize("switch", [None, "", "0"])
 def test_an_installed_fbgemm_stays_in_use(fbgemm, switch):
     assert python("-c", SHOW, path=fbgemm, switch=switch).stdout == THEIRS
