@@ -111,3 +111,12 @@ def test_doctor_says_whether_a_client_is_tested(install, tmp_path, capsys, versi
     (info / "METADATA").write_text(f"Name: torchrec\nVersion: {version}\n")
     assert cli.main(["doctor"]) == 0
     assert f"torchrec  {version} ({verdict}" in capsys.readouterr().out
+
+
+def test_doctor_blames_a_crash_at_exit_on_its_own_wheel(install, capsys):
+    install("crashing", WORKING + "import atexit, os; atexit.register(os.abort)")
+    install("good")
+    assert cli.main(["doctor"]) == 1
+    _, crashing, good, _ = capsys.readouterr().out.split("\n\n")
+    assert "the process died with status -6" in crashing
+    assert "problem" not in good

@@ -32,11 +32,12 @@ def _probe(*packages: str) -> list[dict[str, Any]]:
 
 
 def _probe_wheels(plugins: list[Plugin]) -> list[dict[str, Any]]:
-    """They share a process until one fails, since torch takes seconds to import."""
-    found: list[dict[str, Any]] = []
-    while len(found) < len(plugins):
-        found += _probe(*(plugin.module for plugin in plugins[len(found) :]))
-    return found
+    """They share a process, as torch is slow to import. If that fails, each gets its own."""
+    modules = [plugin.module for plugin in plugins]
+    together = _probe(*modules) if len(modules) > 1 else []
+    if len(together) == len(modules) and not any("error" in facts for facts in together):
+        return together
+    return [_probe(module)[0] for module in modules]
 
 
 def _driver_version() -> str | None:

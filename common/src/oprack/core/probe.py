@@ -30,7 +30,6 @@ def _describe_torch() -> Findings:
 
 
 def _try_wheel(package: str) -> Findings:
-    yield {}  # A crash from here on is this wheel's.
     module = importlib.import_module(package)
     build = module.build_info()
     yield {"build": build}
