@@ -67,6 +67,9 @@ class Matrix:
                 continue
             with installed(f"{feature} alone, from its {way}", requirement) as python:
                 check_features(python, feature)
+                listing = python("-m", "pip", "list", "--format=freeze")
+                (version,) = re.findall(r"^oprack.*==(.*)", listing, re.MULTILINE)
+                assert bool(re.search(r"\+(cpu|cu\d)", version)) == (way != "sdist"), version
 
     def compat(self) -> None:
         for way, requirement in self.ways("fbgemm_compat").items():
@@ -86,6 +89,14 @@ class Matrix:
             with installed(f"everything, from {way}", *requirements) as python:
                 check_features(python, *self.features)
                 assert "fbgemm_gpu  none\n" in doctor(python, len(self.features))
+
+    def fewer_and_fewer(self) -> None:
+        wheels = map(self.wheel, [*self.features, "core"])
+        with installed("one wheel fewer at a time", *wheels) as python:
+            for gone, feature in enumerate(self.features):
+                check_features(python, *self.features[gone:])
+                python("-m", "pip", "uninstall", "--yes", f"oprack-{feature}")
+            check_features(python)
 
     def plugin(self) -> None:
         folder = self.checkout / "docs" / "examples" / "plugin"
@@ -137,6 +148,7 @@ def main(scratch: Path, arguments: list[str]) -> None:
     if matrix.full:
         matrix_index.sdists_with_uv(matrix.features)
         matrix_index.beside_previous_release(scratch, matrix.features)
+        matrix.fewer_and_fewer()
         matrix.new_wheel()
         matrix_versions.print_table(matrix.checkout, matrix.features)
 
