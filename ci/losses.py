@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from records import job_ratio, load, results_of
 
-from oprack.bench.report import RIVALS, markdown
+from oprack.bench.report import RIVALS, cache_ratios, markdown
 
 
 class Ratio(NamedTuple):
@@ -22,8 +22,7 @@ def is_loss(ratio: float) -> bool:
 def jobs() -> Iterator[Ratio]:
     for name, sides in load("clients")["workloads"].items():
         yield Ratio("Whole job", name, "FBGEMM", job_ratio(sides))
-    for name, row in load("cache")["rows"].items():
-        ratio = row["FBGEMM, us"] / row["cached, us"]
+    for name, ratio in cache_ratios(load("cache")).items():
         yield Ratio("Whole job", f"Cached tables, {name}", "FBGEMM", ratio)
     for record, rivals in [
         ("decoding", ["bf16"]),

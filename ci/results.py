@@ -11,6 +11,7 @@ from records import DOCS, Record, job_ratio, load, results_of
 from oprack.bench.chart import save_chart
 from oprack.bench.report import (
     RIVALS,
+    cache_ratios,
     cache_table,
     decoding_table,
     experts_tables,
@@ -106,7 +107,6 @@ def page() -> str:
 def headlines() -> dict[str, float]:
     """The README's figures, by the titles of their links."""
     means = geometric_means(results_of(load("gpu")))
-    cached = [row["FBGEMM, us"] / row["cached, us"] for row in load("cache")["rows"].values()]
     rates = {
         name: by["compiled, batch 1"] for name, by in load("decoding")["tokens a second"].items()
     }
@@ -114,7 +114,7 @@ def headlines() -> dict[str, float]:
         **{wheel: mean["fbgemm"] for wheel, mean in means.items()},
         **{name: job_ratio(sides) for name, sides in load("clients")["workloads"].items()},
         **{name: rate / rates["bf16"] for name, rate in rates.items()},
-        "cache": statistics.geometric_mean(cached),
+        "cache": statistics.geometric_mean(cache_ratios(load("cache")).values()),
     }
 
 

@@ -100,6 +100,11 @@ def tables(results: list[Result], suffix: str = "") -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def cache_ratios(record: dict[str, Any]) -> dict[str, float]:
+    """FBGEMM's time over that of the cached tables, by workload."""
+    return {name: row["FBGEMM, us"] / row["cached, us"] for name, row in record["rows"].items()}
+
+
 def cache_table(record: dict[str, Any]) -> str:
     """For the JSON of tbe_training's benchmarks/cache.py."""
     results = record["rows"]
@@ -110,7 +115,7 @@ def cache_table(record: dict[str, Any]) -> str:
     ]
     summary = ""
     if "FBGEMM, us" in keys:
-        ratios = [each["FBGEMM, us"] / each["cached, us"] for each in results.values()]
+        ratios = cache_ratios(record).values()
         rows.append(["ratio against FBGEMM", *map(_ratio, ratios)])
         summary = f"\n\nThe geometric mean is {_ratio(statistics.geometric_mean(ratios))} FBGEMM."
     return markdown(["", *results], rows, 1) + summary
