@@ -1,10 +1,12 @@
 """The READMEs and docs/: their code runs, their links lead somewhere, and they are up to date."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 import results
+import torch
 from distributions import pinned
 from reference import page
 
@@ -42,6 +44,20 @@ def test_ci_runs_every_nox_session_that_a_block_shows():
     shown = re.findall(r"nox -s (\w+)", "".join(b for p in pages for b in blocks_of(p, "sh")))
     run = " ".join(re.findall(r"ci/nox -s (.*)", (ROOT / ".ci/run").read_text(), re.MULTILINE))
     assert shown and set(shown) <= set(run.split())
+
+
+def gpu_benchmarks():
+    blocks = "".join(blocks_of(ROOT / "docs/benchmarks.md", "sh"))
+    return sorted(set(re.findall(r"python (packages/\S+) (?! *<)", blocks)))
+
+
+@pytest.mark.parametrize("script", gpu_benchmarks())
+def test_a_benchmark_says_that_it_needs_a_gpu(script, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", [script])
+    monkeypatch.syspath_prepend((ROOT / script).parent)
+    with pytest.raises(SystemExit, match="needs a CUDA GPU"):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
 
 
 @pytest.mark.parametrize("path", sorted(PAGES), ids=name_of)

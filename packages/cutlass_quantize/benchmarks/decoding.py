@@ -184,6 +184,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default="decoding.json", help="a chart goes beside it")
     parser.add_argument("--rounds", type=int, default=5, help="samples per model (default 5)")
     options = parser.parse_args()
+    timing.require_gpu()
     build, names, usual = (qwen, EXPERTS_MODELS, 4) if options.experts else (llama, MODELS, 32)
     layers = options.layers or usual
     with ExitStack() as stack:  # The models compile side by side, and then take turns.

@@ -171,6 +171,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default="experts.json")
     parser.add_argument("--rounds", type=int, default=7, help="samples per side (default 7)")
     options = parser.parse_args()
+    timing.require_gpu()
     register()
     torch.manual_seed(0)
     rate = timing.copy_rate("cuda")

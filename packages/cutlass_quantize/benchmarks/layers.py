@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default="layers.json")
     parser.add_argument("--rounds", type=int, default=9, help="samples per side (default 9)")
     options = parser.parse_args()
+    timing.require_gpu()
     with (
         closing(Worker(partial(Layers, False, options.rounds))) as usual,
         closing(Worker(partial(Layers, True, options.rounds))) as portable,

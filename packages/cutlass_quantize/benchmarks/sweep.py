@@ -11,11 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from oprack.bench import Row
 from oprack.bench.race import run_row
 from oprack.bench.report import describe_run
+from oprack.bench.timing import require_gpu
 
 _rows = runpy.run_path(str(Path(__file__).with_name("rows.py")))
 OPERANDS, gemm = _rows["OPERANDS"], _rows["gemm"]
@@ -106,10 +105,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.plot:
         plot(json.loads(options.json.read_text()), options.plot)
-    elif torch.cuda.is_available():
-        measure(options.ops, options.rounds, options.json)
     else:
-        parser.error("measuring needs a GPU")
+        require_gpu()
+        measure(options.ops, options.rounds, options.json)
 
 
 if __name__ == "__main__":

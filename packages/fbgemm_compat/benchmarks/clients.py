@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from client_workloads import UNLIKE_SIDES, WORKLOADS, Workload
 
 from oprack.bench import timing
@@ -59,8 +58,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("bench.json"), help="where results go")
     options = parser.parse_args()
     names = [name for name in WORKLOADS if any(match in name for match in options.matches)]
-    if not names or not torch.cuda.is_available():
-        parser.error("this needs a GPU, and a workload that matches")
+    if not names:
+        parser.error("no workload matches")
+    timing.require_gpu()
     records = {}
     for name in names:
         with worker("oprack", name) as ours, worker("FBGEMM", name) as theirs:

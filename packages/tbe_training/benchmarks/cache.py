@@ -17,6 +17,7 @@ from torch import Tensor
 from oprack import tbe_training
 from oprack.bench import find_peer, id_sampler
 from oprack.bench.report import cache_table, describe_run
+from oprack.bench.timing import require_gpu
 
 WARM_UP, STEPS, LOAD_FACTOR = 40, 40, 0.1
 
@@ -155,7 +156,9 @@ def measure(w: Workload, rate: float) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default="cache.json", help="where results go")
-    path, rate = parser.parse_args().json, link_rate()
+    path = parser.parse_args().json
+    require_gpu()
+    rate = link_rate()
     results: dict[str, dict[str, float]] = {}
     record = describe_run() | {"link, GB/s": rate / 1e9, "rows": results}
     for name, workload in WORKLOADS.items():

@@ -18,6 +18,11 @@ QUEUED_STEPS = 4
 _CYCLES_PER_MICROSECOND = 2000
 
 
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a CUDA GPU")
+
+
 def _rotate(side: Side, sets: InputSets, calls: int) -> None:
     for i in range(calls):
         side(*sets[i % len(sets)])
