@@ -104,7 +104,8 @@ def quantized(weight: Tensor, format: str, group_size: int) -> Weights:
         return int4_weights(*fit_int4(weight, group_size), weight.shape[1], group_size, None)
     codes = weight.new_empty(weight.shape, dtype=torch.int8)
     scale = weight.new_ones(len(weight), 1, dtype=torch.float32)
-    for rows in row_chunks(weight):
+    # Each layer leaves holes of its temporaries' size in glibc's heap, so those are kept small.
+    for rows in row_chunks(weight, cpu_values=2**15):
         amax = weight[rows].abs().amax(1, keepdim=True).float().clamp(min=1e-30)
         scale[rows] = amax / amax.new_full((), 127)  # By a number, a GPU would differ from the CPU.
         codes[rows] = (weight[rows] / scale[rows]).round_().nan_to_num_(0)
