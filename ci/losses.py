@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from records import job_ratio, load, results_of
+from records import Record, job_ratio, load, results_of
 
 from oprack.bench.report import RIVALS, cache_ratios, markdown
 
@@ -35,18 +35,17 @@ def jobs() -> Iterator[Ratio]:
                 yield from (Ratio("Whole job", row, r, rate / rates[r][case]) for r in rivals)
 
 
-def experts() -> Iterator[Ratio]:
-    record = load("experts")
+def experts(record: Record, kind: str) -> Iterator[Ratio]:
     for shape, times in record["forward"].items():
         for name in (name for name in times if f"SGLang {name}" in times):
             ratio = times[f"SGLang {name}"] / times[name]
-            yield Ratio("GPU", f"Experts in {name}, {shape}", "SGLang", ratio)
+            yield Ratio("GPU", f"{kind} in {name}, {shape}", "SGLang", ratio)
     for shape, by_unit in record["training"].items():
         ratio = by_unit["µs"]["unfused"] / by_unit["µs"]["fused"]
-        yield Ratio("GPU", f"Experts' training step, {shape}", "unfused", ratio)
+        yield Ratio("GPU", f"{kind}' training step, {shape}", "unfused", ratio)
     for shape, times in record["eager"].items():
         ratio = times["grouped_mm"] / times["oprack"]
-        yield Ratio("Eager", f"Experts at one token, {shape}", "grouped_mm", ratio)
+        yield Ratio("Eager", f"{kind} at one token, {shape}", "grouped_mm", ratio)
 
 
 def layers() -> Iterator[Ratio]:
@@ -80,7 +79,9 @@ def sweep() -> Iterator[Ratio]:
 
 
 def losses_table() -> str:
-    found = [*jobs(), *experts(), *layers(), *ops("GPU", "gpu", "gpu_us"), *sweep()]
+    found = [*jobs(), *experts(load("experts"), "Experts")]
+    found += experts(load("experts_portable"), "Portable experts")
+    found += [*layers(), *ops("GPU", "gpu", "gpu_us"), *sweep()]
     found += [*ops("Eager", "gpu", "eager_us"), *ops("CPU", "cpu", "eager_us")]
     rows = [[*row, f"{ratio:.2f}x"] for *row, ratio in found if is_loss(ratio)]
     return markdown(["Time", "Row", "Rival", "Ratio"], rows, 3)

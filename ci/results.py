@@ -80,6 +80,8 @@ def page() -> str:
         "## Experts",
         origin(load("experts")),
         experts_tables(load("experts")),
+        "These tables are for the portable kernels. " + origin(load("experts_portable")),
+        experts_tables(load("experts_portable")),
         "These rates are for four layers of Qwen3-30B-A3B's size. "
         + origin(load("experts_decoding")),
         decoding_table(load("experts_decoding")),
