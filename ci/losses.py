@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from records import Record, job_ratio, load, results_of
 
-from oprack.bench.report import RIVALS, cache_ratios, markdown
+from oprack.bench.report import RIVALS, cache_ratios, fine_tuning_ratios, markdown
 
 
 class Ratio(NamedTuple):
@@ -24,6 +24,8 @@ def jobs() -> Iterator[Ratio]:
         yield Ratio("Whole job", name, "FBGEMM", job_ratio(sides))
     for name, ratio in cache_ratios(load("cache")).items():
         yield Ratio("Whole job", f"Cached tables, {name}", "FBGEMM", ratio)
+    for name, ratio in fine_tuning_ratios(load("fine_tuning")).items():
+        yield Ratio("Whole job", f"A LoRA step, {name}", "bf16", ratio)
     for record, rivals in [
         ("decoding", ["bf16"]),
         ("experts_decoding", ["grouped_mm", "batched_mm"]),

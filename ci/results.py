@@ -15,6 +15,8 @@ from oprack.bench.report import (
     cache_table,
     decoding_table,
     experts_tables,
+    fine_tuning_ratios,
+    fine_tuning_table,
     geometric_means,
     layers_tables,
     markdown,
@@ -77,6 +79,9 @@ def page() -> str:
         origin(load("decoding")),
         decoding_table(load("decoding")),
         "![Each format's tokens a second over bf16's](decoding.svg)",
+        "## Fine-tuning",
+        origin(load("fine_tuning")),
+        fine_tuning_table(load("fine_tuning")),
         "## Experts",
         origin(load("experts")),
         experts_tables(load("experts")),
@@ -116,6 +121,7 @@ def headlines() -> dict[str, float]:
         **{wheel: mean["fbgemm"] for wheel, mean in means.items()},
         **{name: job_ratio(sides) for name, sides in load("clients")["workloads"].items()},
         **{name: rate / rates["bf16"] for name, rate in rates.items()},
+        **{f"LoRA, {name}": r for name, r in fine_tuning_ratios(load("fine_tuning")).items()},
         "cache": statistics.geometric_mean(cache_ratios(load("cache")).values()),
     }
 

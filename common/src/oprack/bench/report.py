@@ -132,6 +132,28 @@ def decoding_table(record: dict[str, Any]) -> str:
     return markdown(["Tokens a second", *plain], rows, 1)
 
 
+def fine_tuning_ratios(record: dict[str, Any]) -> dict[str, float]:
+    """The step time over bf16 weights, over that of each format."""
+    steps = record["steps"]
+    return {name: steps["bf16"]["step, us"] / each["step, us"] for name, each in steps.items()}
+
+
+def fine_tuning_table(record: dict[str, Any]) -> str:
+    """For the JSON of cutlass_quantize's benchmarks/fine_tuning.py."""
+    ratios = fine_tuning_ratios(record)
+    rows = [
+        [
+            name,
+            f"{each['step, us'] / 1e3:.0f}",
+            _ratio(ratios[name]),
+            f"{each['peak GPU memory, MB'] / 1e3:.1f}",
+            f"{each['losses'][0]:.1f} to {each['losses'][-1]:.1f}",
+        ]
+        for name, each in record["steps"].items()
+    ]
+    return markdown(["Weights", "Step ms", "Ratio", "Peak GB", "Loss"], rows, 1)
+
+
 def experts_tables(record: dict[str, Any]) -> str:
     """For the JSON of cutlass_quantize's benchmarks/experts.py."""
 
