@@ -139,6 +139,18 @@ def assert_within_an_ulp(actual, expected):
     torch.testing.assert_close(actual, expected.bfloat16(), rtol=2**-7, atol=1e-5)
 
 
+def depends_on_a_huge_value(reference, arguments, expected):
+    """A mask for each result, of the outputs that an operand near fp32's limit reaches."""
+
+    def marked(tensor):
+        if tensor.dtype not in (torch.float32, torch.bfloat16):
+            return tensor
+        return tensor.masked_fill(tensor.isfinite() & (tensor.abs() > 1e30), math.nan)
+
+    with_marks = tensors_in(reference(*map_tensors(marked, arguments)))
+    return [a.isnan() & ~b.isnan() for a, b in zip(with_marks, expected, strict=True)]
+
+
 class Gemm(Conformance):
     """`shapes` are arguments of `operands`, and `exact` is the result in fp64."""
 
@@ -172,14 +184,7 @@ class Gemm(Conformance):
 
     def compare_accepted(self, arguments, actual, expected):
         """A result that has a term near fp32's limit depends on the order of the arithmetic."""
-
-        def marked(tensor):
-            if tensor.dtype not in (torch.float32, torch.bfloat16):
-                return tensor
-            return tensor.masked_fill(tensor.isfinite() & (tensor.abs() > 1e30), math.nan)
-
-        with_marks = tensors_in(self.reference(*map_tensors(marked, arguments)))
-        left_out = [a.isnan() & ~b.isnan() for a, b in zip(with_marks, expected, strict=True)]
+        left_out = depends_on_a_huge_value(self.reference, arguments, expected)
         sides = (
             [*map(torch.masked_fill, side, left_out, [0] * len(side))]
             for side in (actual, expected)

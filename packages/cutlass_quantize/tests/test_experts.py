@@ -3,6 +3,7 @@
 import pytest
 import torch
 from experts_cases import FORMATS, assert_near, changed, named, operands, reference
+from gemm_cases import depends_on_a_huge_value
 from hypothesis import strategies as st
 
 from oprack import cutlass_quantize
@@ -59,9 +60,11 @@ class TestFusedExperts(Conformance):
     compare = staticmethod(assert_near)
 
     def compare_accepted(self, arguments, actual, expected):
-        """As in a GEMM, whether a term near fp32's limit overflows depends on the order."""
+        """As in a GEMM, a term near fp32's limit may overflow where the fp64 reference does not."""
         if abs(named(arguments)["up_offset"]) < 1e30:
-            super().compare_accepted(arguments, actual, expected)
+            (huge,) = depends_on_a_huge_value(reference, arguments, expected)
+            overflowed = huge & ~actual[0].isfinite()
+            super().compare_accepted(arguments, actual, [actual[0].where(overflowed, expected[0])])
 
     def with_grad(self, arguments):
         trained(arguments)
