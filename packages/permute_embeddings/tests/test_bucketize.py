@@ -294,6 +294,21 @@ def test_more_than_2_31_elements(device):
     assert (new_ids.view(-1, 512) == ids[:512]).all()
 
 
+@pytest.mark.parametrize("blocks", [2**32, 2**32 + 4, 2**40, 2**62])
+@pytest.mark.parametrize("end", [2**32 - 4, 2**39, 2**63 - 4])
+def test_very_many_blocks_spread_evenly_over_the_boundaries(device, blocks, end):
+    """The ids lie in the middle of each quarter of the blocks."""
+    ids = [blocks // 8 * eighth for eighth in (7, 1, 5, 3)]
+    boundaries = [end // 4 * rank for rank in range(5)]
+    lengths, ids, sizes, boundaries, total = (
+        tensor(x, device=device) for x in ([4], ids, [0], boundaries, [blocks])
+    )
+    options = {"block_bucketize_pos": [boundaries], "total_num_blocks": total}
+    results = block_bucketize_sparse_features(lengths, ids, False, True, sizes, 4, **options)
+    assert results[0].tolist() == [1, 1, 1, 1]
+    assert results[4].tolist() == [3, 0, 2, 1]
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_padding_stays_padding(device, dtype):
     lengths, ids, sizes = (tensor(x, dtype=dtype, device=device) for x in ([3], [7, -1, 2], [5]))

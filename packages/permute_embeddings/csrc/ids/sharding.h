@@ -40,10 +40,16 @@ struct ShardRule {
     const int64_t end = boundaries[ranks];
     const auto [turn, block] = blocks.divide(id);
     const auto [each, spare] = blocks.divide(end);
-    const int64_t place = dealt ? block * each + blocks.divide(block * spare).quotient : id;
+    const int64_t place = dealt ? block * each + product_over_blocks(block, spare) : id;
     const int64_t rank = last_at_most(boundaries, ranks, place);
     if (rank < 0 || place >= end) return {static_cast<uint32_t>(id % ranks), id / ranks};
     return {static_cast<uint32_t>(rank), dealt ? turn : id - boundaries[rank]};
+  }
+
+  // Both factors are below `blocks`, so up to 2^32 blocks their product fits 64 bits.
+  OPRACK_HOST_DEVICE uint64_t product_over_blocks(uint64_t a, uint64_t b) const {
+    if (blocks.value <= uint64_t{1} << 32) return blocks.divide(a * b).quotient;
+    return static_cast<unsigned __int128>(a) * b / blocks.value;
   }
 };
 
