@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from oprack import cutlass_quantize
 from oprack.testing import Conformance
-from oprack.testing.tensors import map_tensors, tensors_in
 
 E4M3 = torch.float8_e4m3fn
 
@@ -112,7 +111,7 @@ def bf16_int4_operands(leading, n, k, group_size=128, dtype=torch.bfloat16, bias
 def bf16_int4(x, packed, scale, zero, bias=None, group_size=None):
     w = dequantized(packed, scale, zero, x.shape[-1], group_size).bfloat16()
     product = x.bfloat16().double().view(math.prod(x.shape[:-1]), x.shape[-1]) @ w.double().T
-    return product if bias is None else product + bias
+    return product if bias is None else product + bias.flatten()
 
 
 def fp8_int4_operands(leading, n, k, group_size=128, dtype=torch.bfloat16):
@@ -137,18 +136,6 @@ def scaled(x, w, scale, *_):
 
 def assert_within_an_ulp(actual, expected):
     torch.testing.assert_close(actual, expected.bfloat16(), rtol=2**-7, atol=1e-5)
-
-
-def depends_on_a_huge_value(reference, arguments, expected):
-    """A mask for each result, of the outputs that an operand near fp32's limit reaches."""
-
-    def marked(tensor):
-        if tensor.dtype not in (torch.float32, torch.bfloat16):
-            return tensor
-        return tensor.masked_fill(tensor.isfinite() & (tensor.abs() > 1e30), math.nan)
-
-    with_marks = tensors_in(reference(*map_tensors(marked, arguments)))
-    return [a.isnan() & ~b.isnan() for a, b in zip(with_marks, expected, strict=True)]
 
 
 class Gemm(Conformance):
@@ -184,7 +171,7 @@ class Gemm(Conformance):
 
     def compare_accepted(self, arguments, actual, expected):
         """A result that has a term near fp32's limit depends on the order of the arithmetic."""
-        left_out = depends_on_a_huge_value(self.reference, arguments, expected)
+        left_out = self.depends_on_a_huge_value(arguments, expected)
         sides = (
             [*map(torch.masked_fill, side, left_out, [0] * len(side))]
             for side in (actual, expected)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from experts_cases import FORMATS, assert_near, changed, named, operands, reference
-from gemm_cases import depends_on_a_huge_value
 from hypothesis import strategies as st
 
 from oprack import cutlass_quantize
@@ -62,9 +61,8 @@ class TestFusedExperts(Conformance):
     def compare_accepted(self, arguments, actual, expected):
         """As in a GEMM, a term near fp32's limit may overflow where the fp64 reference does not."""
         if abs(named(arguments)["up_offset"]) < 1e30:
-            (huge,) = depends_on_a_huge_value(reference, arguments, expected)
-            overflowed = huge & ~actual[0].isfinite()
-            super().compare_accepted(arguments, actual, [actual[0].where(overflowed, expected[0])])
+            expected = self.with_overflows(arguments, actual, expected)
+            super().compare_accepted(arguments, actual, expected)
 
     def with_grad(self, arguments):
         trained(arguments)

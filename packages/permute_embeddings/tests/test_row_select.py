@@ -59,7 +59,7 @@ class TestBatchSelect(SparseOp):
         parts = zip(
             inputs.flatten().split([r * c for r, c in shapes]),
             shapes,
-            indices.split(picks),
+            indices.flatten().split(picks),
             strict=True,
         )
         picked = [take_rows(flat.view(shape), chosen) for flat, shape, chosen in parts]

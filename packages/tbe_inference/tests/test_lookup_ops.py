@@ -42,6 +42,7 @@ class LookupOp(Conformance):
         """Unpooled, offsets that decrease leave it open which feature an id belongs to."""
         offsets, pooling = self.offsets_and_pooling(arguments)
         if pooling != PoolingMode.NONE or (offsets[1:] >= offsets[:-1]).all():
+            expected = self.with_overflows(arguments, actual, expected)
             super().compare_accepted(arguments, actual, expected)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 import re
 import threading
@@ -76,6 +77,25 @@ class Hostile(Description):
             seeds = [torch.ones_like(result) for result in tracked]
             results += tensors_in(torch.autograd.grad(tracked, leaves, seeds, allow_unused=True))
         return [result.detach() for result in results]
+
+    def depends_on_a_huge_value(self, arguments: Arguments, expected: list[Tensor]) -> list[Tensor]:
+        """A mask for each result, of the outputs that an operand near fp32's limit reaches."""
+
+        def marked(tensor: Tensor) -> Tensor:
+            if tensor.dtype not in (torch.float32, torch.bfloat16):
+                return tensor
+            return tensor.masked_fill(tensor.isfinite() & (tensor.abs() > 1e30), math.nan)
+
+        with_marks = tensors_in(self.reference(*map_tensors(marked, arguments)))
+        return [a.isnan() & ~b.isnan() for a, b in zip(with_marks, expected, strict=True)]
+
+    def with_overflows(
+        self, arguments: Arguments, actual: list[Tensor], expected: list[Tensor]
+    ) -> list[Tensor]:
+        """`expected`, except where such an output has overflowed, as fp64 would not."""
+        masks = self.depends_on_a_huge_value(arguments, expected)
+        sides = zip(actual, expected, masks, strict=True)
+        return [ours.where(huge & ~ours.isfinite(), theirs) for ours, theirs, huge in sides]
 
     def compare_accepted(
         self, arguments: Arguments, actual: list[Tensor], expected: list[Tensor]
