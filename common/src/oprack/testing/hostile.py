@@ -21,7 +21,7 @@ from oprack.core.torch_internals import schema_of
 
 from .damage import damage
 from .description import Arguments, Description
-from .memory import assert_no_growth, fail_allocation_after, with_growing_memory
+from .memory import assert_no_growth, with_growing_memory
 from .tensors import (
     as_bytes,
     assert_same_bits,
@@ -201,7 +201,6 @@ class Hostile(Description):
     def test_out_of_memory_then_recovery(self, plain: Arguments) -> None:
         assert self.recovers(plain, "cuda") or self.mutated_arguments
 
-    @pytest.mark.skipif(not fail_allocation_after, reason="ci/tests/test_host_memory.py runs it")
     def test_out_of_host_memory_then_recovery(self) -> None:
         """An op that works in place gets all its samples, of which some take several threads."""
         makers = list(self.samples().values())

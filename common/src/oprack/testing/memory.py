@@ -79,36 +79,13 @@ def _gpu_limit() -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def _host_limit() -> Iterator[Callable[[int], None]]:
-    """Python needs some room, so only allocations of megabytes can be made to fail."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
-
-    def used() -> int:
-        return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-
-    def allow(step: int) -> None:
-        _process.malloc_trim(0)
-        resource.setrlimit(resource.RLIMIT_AS, (used() + int(2**22 * 1.3**step), before[1]))
-
-    # Gaps that earlier tests left in the heap would serve the call in spite of any limit.
-    _process.malloc_trim(0)
-    fillers, start = [], used()
-    while used() < start + 2**22:
-        fillers.append(torch.empty(2**20, dtype=torch.uint8, device="cpu"))
-
-    try:
-        yield allow
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
-
-
-@contextmanager
 def _one_failure() -> Iterator[Callable[[int], None]]:
     """Step n fails the allocation that follows n others, however small it is.
 
     Each step starts the call anew, so past 200 the steps grow, lest a long loop take its square.
     """
-    assert fail_allocation_after is not None
+    if fail_allocation_after is None:
+        pytest.skip("needs the allocator that ci/tests/test_host_memory.py preloads")
     try:
         yield lambda step: fail_allocation_after(step + max(step - 200, 0) ** 3)
     finally:
@@ -120,8 +97,7 @@ def with_growing_memory(
 ) -> tuple[Result, int]:
     """Give `call` more memory until it has enough. Return its result, and how often it failed."""
     gc.collect()
-    host_limit = _one_failure if fail_allocation_after else _host_limit
-    with _gpu_limit() if device == "cuda" else host_limit() as allow:
+    with _gpu_limit() if device == "cuda" else _one_failure() as allow:
         for failures in range(5000):
             allow(failures)
             try:
