@@ -150,11 +150,12 @@ def select_rows(op: str, count: int, rows: int, picks: int, width: int, device: 
             True,
         ),
         sides={
-            "oprack": permute_embeddings.batch_index_select_dim0,
+            **sides(op),
             "torch": lambda flat, *_: flat.view(-1, width).index_select(0, flat_rows).flatten(),
         },
         floor_bytes=floor,
         tolerance=1e-5,
+        queued=True,  # FBGEMM's op copies its lists of sizes to the GPU in each call.
     )
 
 
