@@ -24,7 +24,7 @@ class Race:
         flops: for compute-bound work.
         tolerance: the largest |theirs - ours| / |ours|, in the 2-norm, of any result.
         training: the sides are modules that keep state, so they are queued, not captured.
-        queued: the sides go through autograd, so they are queued too.
+        queued: a side cannot be captured, as when it goes through autograd, so all are queued.
         waits: the sides wait for the GPU, or it waits for them, so they have only an eager time.
         cold: L2 is emptied before each sample, and there are more input sets. Part of what a
             kernel with cache hints reads would otherwise still be there at its next turn.
